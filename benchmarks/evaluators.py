@@ -1,0 +1,140 @@
+"""Each evaluator's fastest public route from per-image tensors to COCO's twelve figures."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import hotcoco
+import numpy as np
+import torch
+import ultrafast_pycocotools as ultrafast
+import vernier
+import vernier.adapters
+from torchmetrics import Metric
+from torchmetrics.detection import MeanAveragePrecision
+
+from benchmarks.workloads import HEIGHT, WIDTH, Images, Workload
+from lightning_detmap import MeanAP
+
+
+def ours(work: Workload) -> list[float]:
+    return _through_metric(MeanAP(**_metric_options(work)), work)
+
+
+def torchmetrics(work: Workload) -> list[float]:
+    metric = MeanAveragePrecision(
+        iou_thresholds=np.linspace(0.5, 0.95, 10).tolist(),
+        rec_thresholds=np.linspace(0, 1, 101).tolist(),
+        backend="faster_coco_eval",
+        **_metric_options(work),
+    )
+    return _through_metric(metric, work)
+
+
+def with_hotcoco(work: Workload) -> list[float]:
+    found, truth = _columns(work.preds, hotcoco.mask), _columns(work.targets, hotcoco.mask)
+    masks = work.iou_type == "segm"
+    dataset = hotcoco.COCO.from_arrays(
+        *_catalogue(work, found, truth),
+        truth["images"],
+        truth["labels"],
+        truth["boxes"] if not masks else np.zeros((len(truth["labels"]), 4)),
+        area=hotcoco.mask.area(truth["rles"]) if masks else None,
+        segmentation=truth.get("rles"),
+    )
+    results = dataset.load_res(_annotations(found) if masks else _rows(found))
+    return _summarize(hotcoco.COCOeval(dataset, results, work.iou_type), work)
+
+
+def with_ultrafast(work: Workload) -> list[float]:
+    found, truth = _columns(work.preds, ultrafast.mask), _columns(work.targets, ultrafast.mask)
+    images, categories = _catalogue(work, found, truth)
+    catalogue = {"images": images, "categories": categories, "annotations": []}
+    empty = ultrafast.COCO(catalogue, verbose=False)
+    # Loading the targets as results avoids a Python dict per box.
+    convert = _annotations if work.iou_type == "segm" else _rows
+    dataset, results = empty.loadRes(convert(truth)), empty.loadRes(convert(found))
+    return _summarize(ultrafast.COCOeval(dataset, results, work.iou_type), work)
+
+
+def with_vernier(work: Workload) -> list[float]:
+    # vernier has no encoder of its own that is as fast as hotcoco's.
+    found, truth = _columns(work.preds, hotcoco.mask), _columns(work.targets, hotcoco.mask)
+    inputs = vernier.adapters.coco_inputs_from_columns(found, truth)
+    options = {
+        "parity_mode": "corrected",
+        "max_dets_per_image": work.cap,
+        "use_cats": True,
+        "num_threads": os.cpu_count(),
+    }
+    if work.iou_type == "segm":
+        grid = vernier.instance.evaluate_segm_grid(*inputs, dt_area="mask", **options)
+    else:
+        grid = vernier.instance.evaluate_bbox_grid(*inputs, dt_area="bbox", **options)
+    caps = [1, 10, work.cap]
+    return list(grid.accumulate(caps).summarize(caps).stats)
+
+
+PEERS: dict[str, Callable[[Workload], list[float]]] = {
+    "hotcoco": with_hotcoco,
+    "ultrafast": with_ultrafast,
+    "vernier": with_vernier,
+}
+
+
+def _metric_options(work: Workload) -> dict[str, Any]:
+    return {"iou_type": work.iou_type, "max_detection_thresholds": [1, 10, work.cap]}
+
+
+def _through_metric(metric: Metric, work: Workload) -> list[float]:
+    metric.warn_on_many_detections = False
+    for preds, targets in work.batches():
+        metric.update(preds, targets)
+    result = metric.compute()
+    sizes = ["small", "medium", "large"]
+    names = ["map", *(f"map_{x}" for x in [50, 75, *sizes])]
+    names += [f"mar_{x}" for x in [1, 10, work.cap, *sizes]]
+    return [result[name].item() for name in names]
+
+
+def _columns(images: Images, encoder: Any) -> dict[str, Any]:
+    keys = images[0].keys() - {"masks"}
+    columns = {key: torch.cat([image[key] for image in images]).cpu().numpy() for key in keys}
+    columns["counts"] = np.array([image["labels"].numel() for image in images])
+    columns["images"] = np.repeat(np.arange(len(images)), columns["counts"])
+    if "boxes" in columns:
+        boxes = columns["boxes"] = columns["boxes"].astype(np.float64)
+        boxes[:, 2] -= boxes[:, 0]
+        boxes[:, 3] -= boxes[:, 1]
+    else:
+        # Transposed masks have the same overlaps and are in the encoder's memory order already,
+        # which makes encoding ten times as fast.
+        stacks = (image["masks"].cpu().numpy().view(np.uint8).T for image in images)
+        columns["rles"] = [rle for stack in stacks for rle in encoder.encode(stack)]
+    return columns
+
+
+def _catalogue(work: Workload, *sides: dict[str, Any]) -> tuple[list[dict], list[dict]]:
+    classes = max(side["labels"].max() for side in sides) + 1
+    images = [{"id": i, "height": WIDTH, "width": HEIGHT} for i in range(len(work.preds))]
+    return images, [{"id": i, "name": str(i)} for i in range(classes)]
+
+
+def _rows(side: dict[str, Any]) -> np.ndarray:
+    scores = side.get("scores", np.ones(len(side["labels"])))
+    return np.column_stack([side["images"], side["boxes"], scores, side["labels"]])
+
+
+def _annotations(side: dict[str, Any]) -> list[dict]:
+    scores = side.get("scores", np.ones(len(side["labels"]))).tolist()
+    rows = zip(side["images"].tolist(), side["labels"].tolist(), scores, side["rles"], strict=True)
+    keys = ("image_id", "category_id", "score", "segmentation")
+    return [dict(zip(keys, row, strict=True)) for row in rows]
+
+
+def _summarize(evaluation: Any, work: Workload) -> list[float]:
+    evaluation.params.maxDets = [1, 10, work.cap]
+    evaluation.evaluate()
+    evaluation.accumulate()
+    evaluation.summarize()
+    return list(evaluation.stats)

@@ -1,0 +1,7 @@
+"""Exact and fast mAP for object detectors that train with PyTorch Lightning."""
+
+from lightning_detmap.metric import MeanAP, mean_ap
+from lightning_detmap.report import Report
+from lightning_detmap.yolo import from_yolo
+
+__all__ = ["MeanAP", "Report", "from_yolo", "mean_ap"]

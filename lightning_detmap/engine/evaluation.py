@@ -1,0 +1,74 @@
+"""One view's figures, each worked out when it is first asked for. Use within `engine_mode`."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_detmap.engine import confidence
+from lightning_detmap.engine.curves import (
+    Curves,
+    average_precision,
+    recall_within_caps,
+    trace_curves,
+)
+from lightning_detmap.engine.lanes import lanes_for
+from lightning_detmap.engine.ranking import rank_detections
+from lightning_detmap.engine.records import Records
+from lightning_detmap.scores import OPERATING_SCORES, defined_mean, score_sources
+from lightning_detmap.settings import Settings, View
+
+
+class Evaluation:
+    def __init__(self, records: Records, settings: Settings, view: View) -> None:
+        self.records, self.view, self.rules = records, view, settings.protocol
+        self.lanes = lanes_for(self.rules, records.device)
+        self.ranking = rank_detections(records, settings, view)
+
+    @cached_property
+    def curves(self) -> Curves:
+        """Over all sizes."""
+        return trace_curves(self.ranking, self.lanes, 0)
+
+    @cached_property
+    def figures(self) -> dict[str, np.ndarray]:
+        """(ranges or caps, thresholds, classes) each, NaN without targets."""
+        ap, recall = [], []
+        for size_range in range(self.lanes.ranges):
+            curves = (
+                trace_curves(self.ranking, self.lanes, size_range) if size_range else self.curves
+            )
+            ap.append(average_precision(curves, self.rules))
+            recall.append(curves.recall())
+        figures = {"ap": torch.stack(ap), "recall": torch.stack(recall)}
+        if caps := self.rules.caps:
+            figures["capped_recall"] = recall_within_caps(self.curves, self.ranking.rank, caps)
+        return {name: figure.cpu().numpy() for name, figure in figures.items()}
+
+    @cached_property
+    def swept(self) -> tuple[confidence.Sweep, Tensor]:
+        return confidence.sweep_detections(self.ranking, self.lanes, self.records.detections.scores)
+
+    @cached_property
+    def confidence(self) -> float:
+        return confidence.operating_confidence(self.swept[0], self.rules)
+
+    def rates(self, threshold: float) -> list[np.ndarray]:
+        """Precision, recall and F1, (classes,) each. A threshold of NaN keeps nothing."""
+        at = np.array([math.inf if math.isnan(threshold) else threshold])
+        rates = confidence.protocol_rates(self.swept[0], self.rules, at)
+        return [rate[:, 0].cpu().numpy() for rate in rates]
+
+    def scores(self, with_rates: bool) -> dict[str, float]:
+        scores = {
+            name: defined_mean(self.figures[source.figure][source.row, source.thresholds])
+            if source
+            else math.nan
+            for name, source in score_sources(self.rules).items()
+        }
+        if with_rates:
+            means = map(defined_mean, self.rates(self.confidence))
+            scores.update(zip(OPERATING_SCORES, means, strict=True))
+        return scores

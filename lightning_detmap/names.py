@@ -1,0 +1,46 @@
+"""Class names: read as users have them, and made distinct."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+ClassNames = Sequence[Any] | Mapping[Any, Any]
+
+
+def read_class_names(class_names: ClassNames | None) -> dict[int, str]:
+    """From a list, or a dict by label. Files give keys such as "3" and names such as 7."""
+    if class_names is None:
+        return {}
+    problem = f"Expected `class_names` as a list, or a dict by label, but got {class_names!r:.80}"
+    if isinstance(class_names, str | bytes | set | frozenset):
+        raise ValueError(problem)
+    try:
+        items = class_names.items() if isinstance(class_names, Mapping) else enumerate(class_names)
+        return {int(label): str(name) for label, name in items}
+    except (TypeError, ValueError):
+        raise ValueError(problem) from None
+
+
+def display_names(labels: Iterable[int], known: Mapping[int, str]) -> list[str]:
+    """A distinct name for each label, which does not depend on the classes that an epoch saw."""
+    labels = list(labels)
+    names = {label: str(label) for label in labels}
+    names |= {label: name for label, name in known.items() if name.strip()}
+    distinct = dict(zip(names, kept_apart(list(names.values()), list(names)), strict=True))
+    return [distinct[label] for label in labels]
+
+
+def kept_apart(names: list[str], labels: Sequence[int], form: str = "{} ({})") -> list[str]:
+    """Add the label to names that are equal."""
+    while len(set(names)) < len(names):
+        uses = Counter(names)
+        names = [
+            form.format(name, label) if uses[name] > 1 else name
+            for name, label in zip(names, labels, strict=True)
+        ]
+    return names
+
+
+def printable(name: str) -> str:
+    """With line breaks and terminal codes spelled out."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)

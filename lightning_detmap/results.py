@@ -1,0 +1,155 @@
+"""An epoch's records -> the two forms of result: torchmetrics' dict, and `Report`."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_detmap.engine import errors
+from lightning_detmap.engine.confidence import protocol_rates
+from lightning_detmap.engine.curves import precision_on_grid
+from lightning_detmap.engine.evaluation import Evaluation
+from lightning_detmap.engine.extended import extended_summary
+from lightning_detmap.engine.primitives import engine_mode, nonzero
+from lightning_detmap.engine.records import Records, in_dataset_order
+from lightning_detmap.names import display_names
+from lightning_detmap.protocols import COCO
+from lightning_detmap.report import (
+    ConfidenceCurves,
+    ConfusionMatrix,
+    ImageErrors,
+    OperatingPoint,
+    Report,
+)
+from lightning_detmap.scores import OPERATING_SCORES, fitness, score_sources
+from lightning_detmap.settings import Settings, View
+
+_WORST_IMAGES = 20
+_CONFIDENCE_POINTS = 201
+
+
+class Results:
+    def __init__(self, records: Records, settings: Settings, weights: Mapping[str, float]) -> None:
+        self.settings, self.weights = settings, weights
+        with engine_mode(records.device):
+            self.records = in_dataset_order(records)
+            self._refuse_bad_targets()
+            self.bad_detections = int(self.records.images.bad_detections.sum())
+            self._views = {
+                view: Evaluation(self.records, settings, view) for view in settings.views
+            }
+
+    def tensors(self, class_metrics: bool) -> dict[str, Any]:
+        """float32 tensors on the CPU, -1 for undefined."""
+        result: dict[str, Any] = {}
+        fitnesses = []
+        for iou_type in self.settings.iou_types:
+            headline = self._views[self.settings.headline(iou_type)]
+            by_class = self._views[View(iou_type)]
+            with engine_mode(self.records.device):
+                scores = headline.scores(
+                    with_rates=not self.weights.keys().isdisjoint(OPERATING_SCORES)
+                )
+                extended = extended_summary(headline) if self.settings.extended_summary else {}
+                ap, ar = self._per_class(by_class) if class_metrics else (math.nan, math.nan)
+            fitnesses.append(fitness(scores, self.weights))
+            figures = {name: scores[name] for name in score_sources(headline.rules)} | {
+                "map_per_class": ap,
+                f"mar_{headline.rules.cap or COCO.cap}_per_class": ar,
+                "fitness": fitnesses[-1],
+            }
+            prefix = self.settings.prefix(iou_type)
+            result |= {prefix + name: _result(value) for name, value in figures.items()}
+            result |= {prefix + name: _own(value) for name, value in extended.items()}
+        classes = by_class.ranking.classes.cpu().clone()
+        result["fitness"] = _result(sum(fitnesses) / len(fitnesses))
+        result["classes"] = classes.int() if torch.equal(classes.int().long(), classes) else classes
+        return result
+
+    def report(self, iou_type: str, class_names: Mapping[int, str]) -> Report:
+        headline = self._views[self.settings.headline(iou_type)]
+        by_class = self._views[View(iou_type)]
+        rules, ranking = by_class.rules, by_class.ranking
+        with engine_mode(self.records.device):
+            scores = headline.scores(with_rates=True)
+            sweep, _ = by_class.swept
+            grid = _confidence_grid(sweep.scores)
+            best_confidence, best_f1 = map(_host, sweep.best_class_thresholds())
+            spread = errors.target_spread(by_class)
+            undefined = ranking.targets[0, :, None] == 0
+            curves = precision_on_grid(by_class.curves, rules).masked_fill_(undefined, torch.nan)
+            worst = errors.worst_images(headline, _WORST_IMAGES).tolist()
+            return Report(
+                protocol=rules.name,
+                iou_type=iou_type,
+                scores={"fitness": fitness(scores, self.weights)} | scores,
+                classes=_host(ranking.classes),
+                names=display_names(ranking.classes.tolist(), class_names),
+                iou_thresholds=np.array(rules.iou_thresholds),
+                ap=by_class.figures["ap"][0].T.copy(),
+                ar=by_class.figures["recall"][0].T.copy(),
+                recall_thresholds=np.array(rules.recall_thresholds),
+                pr_curves=_host(curves.transpose(0, 1)),
+                operating_index=rules.operating_index,
+                operating_point=OperatingPoint(
+                    headline.confidence, *by_class.rates(headline.confidence)
+                ),
+                best_confidence=best_confidence,
+                best_f1=best_f1,
+                confidence_curves=ConfidenceCurves(
+                    grid, *map(_host, protocol_rates(sweep, rules, grid))
+                ),
+                images=self.records.images.ids.shape[0],
+                images_per_class=_host(spread.images),
+                instances=_host(ranking.targets[0]),
+                detections=_host(ranking.starts.diff()),
+                beyond_cap=_host(spread.beyond_cap),
+                bad_detections=self.bad_detections,
+                confusion_matrix=self._confusion_matrix(by_class),
+                worst_images=[ImageErrors(*row) for row in worst],
+                _sweep=sweep.cpu(),
+            )
+
+    def _per_class(self, by_class: Evaluation) -> tuple[Any, Any]:
+        ap, ar = (by_class.figures[name][0].mean(0) for name in ("ap", "recall"))
+        return ap, ar if by_class.rules.caps else np.full_like(ar, np.nan)
+
+    def _confusion_matrix(self, by_class: Evaluation) -> ConfusionMatrix | None:
+        if not self.settings.confusion_matrix:
+            return None
+        cells = _host(errors.confusion_cells(by_class))
+        return ConfusionMatrix(by_class.ranking.classes.shape[0] + 1, *cells.T)
+
+    def _refuse_bad_targets(self) -> None:
+        images = self.records.images
+        if bad := nonzero(images.bad_targets > 0)[:1].tolist():
+            first = bad[0]
+            where = f"sample {int(images.ids[first])}" if images.has_id[first] else f"image {first}"
+            raise ValueError(
+                f"{int(images.bad_targets.sum())} target 'boxes' are inverted or not finite, the "
+                f"first in {where}. They were read with box_format={self.settings.box_format!r}: "
+                "pass the `box_format` that they have, or mend the labels."
+            )
+
+
+def _result(value: float | np.ndarray) -> Tensor:
+    single = np.asarray(value, dtype=np.float32)
+    return torch.from_numpy(np.where(np.isnan(single), np.float32(-1), single))
+
+
+def _own(value: Any) -> Any:
+    """The engine's tensors are inference tensors, which a user could not change in place."""
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def _host(tensor: Tensor) -> np.ndarray:
+    return tensor.cpu().numpy().copy()
+
+
+def _confidence_grid(scores: Tensor) -> np.ndarray:
+    """0 to 1, and wider for scores such as logits."""
+    low, high = torch.cat([scores.nan_to_num(0, 0, 0), scores.new_tensor([0, 1])]).aminmax()
+    return np.linspace(float(low), float(high), _CONFIDENCE_POINTS)
