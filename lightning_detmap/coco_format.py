@@ -55,7 +55,9 @@ def read_coco(
 def write_coco(
     name: str | PathLike[str], preds: Images, target: Images, settings: Settings
 ) -> None:
-    images, results, annotations = [], [], []
+    images: list[Annotation] = []
+    results: list[Annotation] = []
+    annotations: list[Annotation] = []
     read_batch(preds, target, None, settings)  # its errors name the image
     for index, (found, truth) in enumerate(zip(preds, target, strict=True)):
         batch = read_batch([found], [truth], None, settings)

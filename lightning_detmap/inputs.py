@@ -49,9 +49,7 @@ def read_batch(preds: Images, target: Images, ids: SampleIds | None, settings: S
                 )
             detections.masks.append(pack_masks(masks[0]))
             targets.masks.append(pack_masks(masks[1]))
-    return Batch(
-        detections, targets, [None] * len(preds) if ids is None else _read_ids(ids, len(preds))
-    )
+    return Batch(detections, targets, read_ids(ids, len(preds)))
 
 
 def as_tensor(value: Any) -> Tensor:
@@ -193,7 +191,9 @@ def _widen(column: Tensor, key: str) -> Tensor:
     return column if column.dtype in _WIDE_FLOATS else column.float()
 
 
-def _read_ids(ids: Any, images: int) -> list[int | None]:
+def read_ids(ids: Any, images: int) -> list[int | None]:
+    if ids is None:
+        return [None] * images
     try:
         values = ids.tolist() if hasattr(ids, "tolist") else ids
         numbers = [None if value is None else operator.index(value) for value in values]

@@ -1,5 +1,6 @@
 """`MeanAP`: the engine behind torchmetrics' `Metric` interface."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
@@ -39,8 +40,8 @@ class MeanAP(Metric):
     """Mean average precision, with the arguments and results of `MeanAveragePrecision`.
 
     >>> from torch import tensor
-    >>> preds = [{"boxes": tensor([[0, 0, 100, 82]]), "scores": tensor([0.9]), "labels": tensor([0])}]
-    >>> target = [{"boxes": tensor([[0, 0, 100, 100]]), "labels": tensor([0])}]
+    >>> preds = [dict(boxes=tensor([[0, 0, 100, 82]]), scores=tensor([0.9]), labels=tensor([0]))]
+    >>> target = [dict(boxes=tensor([[0, 0, 100, 100]]), labels=tensor([0]))]
     >>> metric = MeanAP()
     >>> metric.update(preds, target)
     >>> metric.compute()["fitness"]
@@ -70,6 +71,8 @@ class MeanAP(Metric):
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
     warn_on_many_detections = True
+    _computed: Any
+    _forward_cache: Any
 
     def __init__(
         self,
@@ -148,7 +151,7 @@ class MeanAP(Metric):
         return self._results().tensors(self.class_metrics)
 
     def report(self, class_names: ClassNames | None = None, iou_type: str | None = None) -> Report:
-        """The full results of one IoU type, by default the first. Under DDP every rank must call it."""
+        """All results of one IoU type, by default the first. Under DDP every rank must call it."""
         iou_type = iou_type or self.iou_type[0]
         check_choice("iou_type", iou_type, self.iou_type)
         return self._results().report(iou_type, read_class_names(class_names))
@@ -187,13 +190,15 @@ class MeanAP(Metric):
             )
         coco_format.write_coco(name, preds, target, self.settings)
 
-    def empty_copy(self, **changes: Any) -> "MeanAP":
-        """The same metric without its state, and with `changes` to its `Settings`."""
-        copy = self.clone()
-        assert isinstance(copy, MeanAP)
-        copy.settings = replace(self.settings, **changes)
-        copy.reset()
-        return copy
+    def _for_callback(self, confusion_matrix: bool) -> "MeanAP":
+        """An empty copy that always gathers the ranks, and leaves the warnings to its caller."""
+        twin = copy.copy(self)
+        twin.settings = replace(
+            self.settings, confusion_matrix=confusion_matrix, extended_summary=False
+        )
+        twin._to_sync, twin._warned = True, {"cap", "bad"}
+        twin.reset()
+        return twin
 
     def _read(self, preds: Images, target: Images, sample_ids: SampleIds | None) -> Batch:
         if self._is_synced:
@@ -289,12 +294,12 @@ class MeanAP(Metric):
         if self._persistent[_STATE_KEY]:
             destination[prefix + _STATE_KEY] = self.metric_state[_STATE_KEY]
 
-    def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any) -> None:
         if prefix + _STATE_KEY in state_dict:
             self._replace_state(self._unpacked(state_dict.pop(prefix + _STATE_KEY)))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def _unpacked(self, data: Tensor) -> Records:
+    def _unpacked(self, data: Any) -> Records:
         return unpack_records(data.to(working_device(data.device), copy=True), self.settings)
 
     def _replace_state(self, records: Records) -> None:

@@ -52,7 +52,7 @@ class ImageErrors(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ConfusionMatrix:
-    """Indices follow `Report.classes`, and the background comes last. Only filled cells are kept."""
+    """Indices follow `Report.classes`, with the background last. Only filled cells are kept."""
 
     size: int  # classes + 1
     actual: np.ndarray  # (cells,)
@@ -119,7 +119,7 @@ class Report:
         return self.scores[name]
 
     def __repr__(self) -> str:
-        return class_table(self.to_dict())
+        return class_table(self.summary())
 
     def at(self, confidence: float) -> OperatingPoint:
         """The figures for detections filtered with `scores >= confidence`."""
@@ -158,17 +158,8 @@ class Report:
         rows = zip(*(_plain(column.tolist()) for column in columns.values()), strict=True)
         return [dict(zip(columns, row, strict=True)) for row in rows]
 
-    def to_dict(self) -> dict[str, Any]:
-        """Everything but the curves, as plain data that is valid JSON."""
-        cells = None
-        if matrix := self.confusion_matrix:
-            labels = [*self.classes.tolist(), None]
-            cells = [
-                {"actual": labels[actual], "predicted": labels[predicted], "count": int(count)}
-                for actual, predicted, count in zip(
-                    matrix.actual, matrix.predicted, matrix.counts, strict=True
-                )
-            ]
+    def summary(self) -> dict[str, Any]:
+        """The scores, per class too, as plain data. Checkpoints hold this."""
         rows = zip(self.to_rows(), self.ap.tolist(), strict=True)
         return {
             "version": REPORT_VERSION,
@@ -181,9 +172,19 @@ class Report:
             "scores": {name: plain_number(value) for name, value in self.scores.items()},
             "confidence": plain_number(self.confidence),
             "classes": [row | {"ap": _plain(ap)} for row, ap in rows],
-            "confusion_matrix": cells,
-            "worst_images": [image._asdict() for image in self.worst_images],
         }
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the curves, as plain data that is valid JSON."""
+        cells = None
+        if matrix := self.confusion_matrix:
+            labels = [*self.classes.tolist(), None]
+            filled = zip(matrix.actual, matrix.predicted, matrix.counts.tolist(), strict=True)
+            cells = [
+                {"actual": labels[a], "predicted": labels[p], "count": n} for a, p, n in filled
+            ]
+        worst = [image._asdict() for image in self.worst_images]
+        return self.summary() | {"confusion_matrix": cells, "worst_images": worst}
 
 
 def plain_number(value: float) -> float | None:

@@ -39,7 +39,7 @@ class Settings:
     @property
     def views(self) -> list[View]:
         by_class = [View(iou_type) for iou_type in self.iou_types]
-        return list(dict.fromkeys(by_class + [*map(self.headline, self.iou_types)]))
+        return list(dict.fromkeys([*by_class, *map(self.headline, self.iou_types)]))
 
     def headline(self, iou_type: str) -> View:
         """The view that gives the scalar results."""

@@ -20,7 +20,7 @@ _COLUMNS = {
 def class_table(
     data: Mapping[str, Any], style: str = "plain", escape: Callable[[str], str] = str
 ) -> str:
-    """`data` is from `Report.to_dict`. Classes without targets have no figures, and no row."""
+    """`data` is from `Report.summary`. Classes without targets have no figures, and no row."""
     overall = {"name": "all", "images": data["images"], "instances": data["instances"]}
     rows = [overall | data["scores"], *(row for row in data["classes"] if row["instances"])]
     cells = [

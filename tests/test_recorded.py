@@ -10,7 +10,6 @@ import torch
 from lightning_detmap import MeanAP
 from tests.scenes import assert_close, fed, pred, target
 
-PROTOCOLS = ["coco", "yolov5", "yolov5-4.0", "ultralytics", "voc07", "voc12"]
 SCENES = json.loads(Path(__file__).with_name("scenes.json").read_text())
 
 
@@ -27,10 +26,9 @@ def assert_matches(report, expected, tolerance):
 @pytest.mark.parametrize("scene", SCENES, ids=[scene["name"] for scene in SCENES])
 def test_scenes(scene, device):
     images = [pred(**scene["pred"])], [target(**scene["target"])]
-    expected = scene["expected"] | {"yolov9": scene["expected"]["yolov5"]}
-    assert expected.keys() == {*PROTOCOLS, "yolov9"}
-    for protocol, values in expected.items():
-        assert_matches(fed(*images, device=device, protocol=protocol).report(), values, 1e-12)
+    for original, values in scene["expected"].items():
+        for protocol in {original, "yolov9" if original == "yolov5" else original}:
+            assert_matches(fed(*images, device=device, protocol=protocol).report(), values, 1e-12)
 
 
 @pytest.mark.parametrize("name", ["voc2007-yolov2", "coco-val2014-100"])

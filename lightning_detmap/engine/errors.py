@@ -17,7 +17,7 @@ class Spread(NamedTuple):
 
 
 def confusion_cells(evaluation: Evaluation) -> Tensor:
-    """(cells, 3): actual class, predicted class and count. The background is class `len(classes)`."""
+    """(cells, 3): actual class, predicted class and count. The background comes last."""
     table, ranking = evaluation.records.confusions[evaluation.view.iou_type], evaluation.ranking
     background = ranking.classes.shape[0]
     predicted = torch.searchsorted(ranking.classes, table.predicted.long())

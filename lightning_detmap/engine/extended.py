@@ -25,7 +25,7 @@ def extended_summary(evaluation: Evaluation) -> dict[str, Any]:
 
 
 def _arrays(evaluation: Evaluation, allowed: Tensor, scores: Tensor) -> dict[str, Tensor]:
-    """At one cap: (thresholds, recall thresholds, classes, ranges), and recall without the second."""
+    """At one cap: (thresholds, recall thresholds, classes, ranges). Recall lacks the second."""
     ranking, rules = evaluation.ranking.within_cap(allowed), evaluation.rules
     grid = scores.new_tensor(rules.recall_thresholds)
     # Recall 0 is reached at a class's first detection, whatever became of it.

@@ -26,7 +26,7 @@ _SLACK = 0.999  # windows are a little too wide, so that rounding can't lose a p
 class Groups(NamedTuple):
     detections: Tensor  # (n,) each detection's group
     targets: Tensor  # (m,)
-    count: int
+    total: int
 
 
 class Pairs(NamedTuple):
@@ -86,14 +86,14 @@ def nearby_pairs(groups: Groups, overlap: Overlap, iou: float) -> Iterator[tuple
 
 
 def _whole_groups(groups: Groups) -> _Runs:
-    sizes = torch.bincount(groups.targets, minlength=groups.count)
+    sizes = torch.bincount(groups.targets, minlength=groups.total)
     first, counts = take(offsets(sizes), groups.detections), take(sizes, groups.detections)
     return _Runs(sort_order(groups.targets), first, counts)
 
 
 def _strips(groups: Groups, overlap: Overlap, iou: float) -> _Runs:
     """Cut each group into strips along axis 0, and take those within a detection's reach."""
-    strips = max(1, 4 * groups.targets.shape[0] // groups.count)
+    strips = max(1, 4 * groups.targets.shape[0] // groups.total)
     listed = overlap.targets.position(0)
     low, high = listed.nan_to_num(0, 0, 0).aminmax()
     scale = strips / (high - low)
@@ -106,7 +106,7 @@ def _strips(groups: Groups, overlap: Overlap, iou: float) -> _Runs:
     if overlap.crowds is not None:
         target_strip.masked_fill_(overlap.crowds, strips)
     cells = groups.targets * (strips + 1) + target_strip
-    before = offsets(torch.bincount(cells, minlength=groups.count * (strips + 1)))
+    before = offsets(torch.bincount(cells, minlength=groups.total * (strips + 1)))
     position, reach = overlap.detections.position(0), overlap.detections.reach(0, iou)
     base = groups.detections * (strips + 1)
     begin, end = base + strip(position - reach), base + strip(position + reach).add_(1)

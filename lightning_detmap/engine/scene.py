@@ -80,10 +80,11 @@ class Scene:
         """Only `eligible` detections may match, but all count towards the cap."""
         groups = self._groups(view.pooled)
         # Most detections have no target of their class in their image, and need no sorting.
-        matters = torch.bincount(groups.targets, minlength=groups.count).bool()
-        capped = rules.cap is not None and self.most_detections > rules.cap
+        matters = torch.bincount(groups.targets, minlength=groups.total).bool()
+        cap = rules.cap or self.most_detections
+        capped = self.most_detections > cap
         if capped:
-            matters |= torch.bincount(groups.detections, minlength=groups.count) > rules.cap
+            matters |= torch.bincount(groups.detections, minlength=groups.total) > cap
         rows = take(matters, groups.detections)
         rows = nonzero(rows if rules.cap else rows & eligible)
         group = take(groups.detections, rows)
@@ -92,7 +93,7 @@ class Scene:
         rank = position_in_run(group)
         keep, over_cap = take(eligible, rows), rows[:0]
         if capped:
-            beyond = rank >= rules.cap
+            beyond = rank >= cap
             keep, over_cap = keep & ~beyond, take(rows, nonzero(beyond))
         if not keep.all():
             kept = nonzero(keep)

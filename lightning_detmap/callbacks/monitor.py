@@ -1,0 +1,320 @@
+"""`MeanAPMonitor`: evaluates, logs and draws."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from pytorch_lightning import LightningModule, Trainer
+
+from lightning_detmap.callbacks import compat, loggers, tensorboard
+from lightning_detmap.callbacks.hints import hints
+from lightning_detmap.callbacks.outputs import read_output
+from lightning_detmap.callbacks.record import (
+    RECORD_KEY,
+    RECORD_VERSION,
+    Record,
+    check_version,
+    make_record,
+    scoring_rule,
+)
+from lightning_detmap.callbacks.run import Run, optional_work
+from lightning_detmap.callbacks.sampling import SampleOrder
+from lightning_detmap.metric import MeanAP
+from lightning_detmap.names import ClassNames, read_class_names
+from lightning_detmap.report import Report
+from lightning_detmap.scores import check_fitness_weights
+from lightning_detmap.table import class_table
+
+
+class MeanAPMonitor(compat.AnyCallback):
+    """Scores what `validation_step` and `test_step` return. It saves no checkpoints.
+
+    Args:
+        metric: The rules to score by. The callback works on copies, and leaves this one empty.
+        class_names: A list, or a dict by label.
+        extract: `(outputs, batch) -> (preds, targets)`, for a step that returns something else.
+        figures_every: Draw at every this many validations, and at each test. 0 never draws.
+        confusion_matrix: Whether to compute one.
+    """
+
+    def __init__(
+        self,
+        metric: MeanAP | None = None,
+        class_names: ClassNames | None = None,
+        extract: Callable[[Any, Any], Any] | None = None,
+        figures_every: int = 1,
+        confusion_matrix: bool = True,
+    ) -> None:
+        self.metric = MeanAP() if metric is None else metric
+        if not isinstance(self.metric, MeanAP):
+            raise ValueError(f"Expected `metric` to be a MeanAP, but got {metric!r:.80}")
+        if not isinstance(figures_every, int) or figures_every < 0:
+            raise ValueError(f"Expected `figures_every` to be 0, 1, 2..., not {figures_every!r}")
+        check_fitness_weights(self.metric.fitness_weights, self.metric.settings.protocol)
+        self.class_names = read_class_names(class_names)
+        self.extract = extract
+        self.figures_every = figures_every
+        self.confusion_matrix = confusion_matrix
+        self.reports: list[dict[str, Report]] = []  # of the latest evaluation, by loader and type
+        self.best_record: Record | None = None
+        self._record: Record | None = None  # of the weights that the model has now
+        self._runs: list[Run] = []
+        self._failure: str | None = None
+        self._validations = 0
+        self._said: set[str] = set()
+        self._class_keys: set[str] = set()
+        self._declared_hparams = False
+
+    @property
+    def report(self) -> Report | None:
+        """The latest report of the deciding loader, for the first IoU type."""
+        return (
+            self.reports[self._deciding_loader][self.metric.iou_type[0]] if self.reports else None
+        )
+
+    @property
+    def state_key(self) -> str:
+        return "lightning_detmap"
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._record, self._runs, self._declared_hparams = None, [], False
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # By now every progress bar has closed.
+        if not trainer.is_global_zero:
+            return
+        if stage != "fit":
+            for run in self._runs:
+                _print_tables(run.group, {kind: one.summary() for kind, one in run.reports.items()})
+        elif best := self.best_record:
+            _print_tables(
+                f"Best epoch {best['epoch']}, step {best['global_step']}", best["reports"]
+            )
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._validations += _is_training(trainer)
+        stage = "test" if trainer.testing else "val"
+        self._failure = None
+        self._runs = [
+            Run(
+                f"{stage}_{index}" if index else stage,
+                self.metric._for_callback(self.confusion_matrix),
+                SampleOrder(loader, trainer.world_size),
+                self._draws(trainer),
+            )
+            for index, loader in enumerate(compat.evaluation_loaders(trainer))
+        ]
+        if sum(run.order.pin() for run in self._runs):
+            compat.restart_loaders(trainer)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._failure:
+            return
+        step = "test_step" if trainer.testing else "validation_step"
+        try:
+            found = self.extract(outputs, batch) if self.extract else outputs
+            output = read_output(found, batch, "extract" if self.extract else step)
+            self._runs[dataloader_idx].add(output, batch_idx)
+        except ValueError as error:
+            if trainer.world_size == 1:
+                raise
+            # The other ranks can only be told where they all meet.
+            self._failure = f"On rank {trainer.global_rank}, in batch {batch_idx}: {error}"
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._unpin()
+        self._raise_failure_of_any_rank(trainer)
+        for run in self._runs:
+            run.finish(self.class_names)
+        if trainer.sanity_checking:
+            return
+        self.reports = [run.reports for run in self._runs]
+        self._log_scores(trainer, pl_module)
+        for run in self._runs if trainer.is_global_zero else ():
+            self._explain(trainer, run)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.sanity_checking:
+            return
+        step = compat.logging_step(trainer)
+        if _is_training(trainer):
+            self._keep_if_best(trainer)
+        if not trainer.is_global_zero:
+            return
+        for run in self._runs:
+            loggers.log_class_scores(trainer, run, step)
+            if run.gallery:
+                loggers.log_figures(trainer, run, step)
+        if _is_training(trainer) and (best := _fitness(self.best_record)) > -math.inf:
+            with optional_work("write the best fitness to TensorBoard"):
+                tensorboard.log_best_fitness(trainer, best, step, not self._declared_hparams)
+            self._declared_hparams = True
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.on_validation_start(trainer, pl_module)
+
+    def on_test_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self.on_validation_batch_end(*args, **kwargs)
+
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.on_validation_epoch_end(trainer, pl_module)
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.on_validation_end(trainer, pl_module)
+
+    def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        self._record = None
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        callbacks = compat.callbacks_of(trainer)
+        averaging = [other for other in callbacks if compat.is_a(other, "WeightAveraging")]
+        if any(other.should_update(epoch_idx=trainer.current_epoch) for other in averaging):
+            self._record = None
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._unpin()
+        super().on_exception(trainer, pl_module, exception)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._record:
+            checkpoint[RECORD_KEY] = self._record
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": RECORD_VERSION, "rule": self._rule(), "best_record": self.best_record}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Done in `on_load_checkpoint`, which knows whether training resumes."""
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        state = checkpoint.get("callbacks", {}).get(self.state_key)
+        if not state:
+            return
+        check_version(state)
+        rule = self._rule()
+        changed = [name for name in rule if state["rule"].get(name, rule[name]) != rule[name]]
+        if changed and trainer.state.fn == "fit" and trainer.is_global_zero:
+            warnings.warn(
+                f"The scoring rule has changed since this checkpoint ({', '.join(changed)}), so "
+                "the search for the best model starts afresh. Earlier checkpoints stay on disk.",
+                stacklevel=1,
+            )
+        self._restore(trainer, state, comparable=not changed)
+
+    # What MeanAPCallback changes
+
+    _deciding_loader = 0
+
+    def _rule(self) -> dict[str, Any]:
+        return scoring_rule(self.metric)
+
+    def _keep_if_best(self, trainer: Trainer) -> None:
+        if _fitness(self._record) > _fitness(self.best_record):
+            self.best_record = self._record
+
+    def _restore(self, trainer: Trainer, state: dict[str, Any], comparable: bool) -> None:
+        if trainer.state.fn == "fit":
+            self.best_record = state["best_record"] if comparable else None
+
+    # Steps
+
+    def _draws(self, trainer: Trainer) -> bool:
+        if not (self.figures_every and trainer.loggers and trainer.is_global_zero):
+            return False
+        if trainer.sanity_checking or compat.is_trial(trainer):
+            return False
+        return not _is_training(trainer) or self._validations % self.figures_every == 0
+
+    def _unpin(self) -> None:
+        for run in self._runs:
+            run.order.unpin()
+
+    def _raise_failure_of_any_rank(self, trainer: Trainer) -> None:
+        if trainer.world_size > 1:
+            failures: list[str | None] = [None] * trainer.world_size
+            with torch.inference_mode(False):
+                dist.all_gather_object(failures, self._failure)
+            if failure := next(filter(None, failures), None):
+                raise ValueError(failure)
+
+    def _log_scores(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for run in self._runs:
+            for name, value in run.scores().items():
+                key = f"{run.group}/{name}"
+                if math.isnan(value):
+                    compat.withdraw(trainer, key)
+                else:
+                    # Every rank has the same value: "max" passes it on, where "mean" would round.
+                    pl_module.log(key, value, name == "fitness", sync_dist=True, reduce_fx="max")
+        # `log` would cost a collective per class, so these go to the loggers directly.
+        by_class = {key: ap for run in self._runs for key, (_, ap) in run.class_scores().items()}
+        for key in self._class_keys - by_class.keys():
+            compat.withdraw(trainer, key)
+        self._class_keys = set(by_class)
+        trainer.callback_metrics.update({key: torch.tensor(ap) for key, ap in by_class.items()})
+        if _is_training(trainer):
+            if self._deciding_loader >= len(self._runs):
+                raise ValueError(
+                    f"`monitor` names loader {self._deciding_loader}, which is missing"
+                )
+            self._record = make_record(trainer, self._runs[self._deciding_loader])
+
+    def _explain(self, trainer: Trainer, run: Run) -> None:
+        if math.isnan(run.fitness):
+            some = any(report.instances.any() for report in run.reports.values())
+            cause = "no targets for a score that it weighs" if some else "no targets"
+            warnings.warn(
+                f"There is no {run.group}/fitness in epoch {trainer.current_epoch}: the data had "
+                f"{cause}, so this can't be the best model.",
+                stacklevel=1,
+            )
+        sentences = {}
+        if run.lacks_ids and trainer.world_size > 1:
+            sentences["ids"] = (
+                "This loader's images can't be told apart by position, so any that ranks share "
+                "count twice: return 'sample_ids' from the step, beside 'preds' and 'targets'."
+            )
+        for report in run.reports.values():
+            sentences.update(hints(report, self.class_names, run.box_sample, trainer.precision))
+        for topic, sentence in sentences.items():
+            self._say_once(trainer, topic, sentence)
+
+    def _say_once(self, trainer: Trainer, topic: str, sentence: str) -> None:
+        if trainer.is_global_zero and topic not in self._said:
+            self._said.add(topic)
+            warnings.warn(sentence, stacklevel=1)
+
+
+def _is_training(trainer: Trainer) -> bool:
+    return trainer.state.fn == "fit" and not trainer.sanity_checking
+
+
+def _fitness(record: Record | None) -> float:
+    fitness = record["scores"]["fitness"] if record else None
+    return -math.inf if fitness is None else fitness
+
+
+def _print_tables(title: str, summaries: dict[str, dict[str, Any]]) -> None:
+    for iou_type, summary in summaries.items():
+        fitness, confidence = summary["scores"]["fitness"], summary["confidence"]
+        facts = [f"{summary['protocol']} {iou_type}"]
+        facts += [] if fitness is None else [f"fitness {fitness:.4f}"]
+        facts += [] if confidence is None else [f"P and R at confidence {confidence:.3g}"]
+        print(f"\n{title}: {', '.join(facts)}\n{class_table(summary)}", flush=True)

@@ -1,0 +1,62 @@
+"""Finds the predictions and targets in what a step returned."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeGuard
+
+from lightning_detmap.inputs import Images, SampleIds
+
+_HOW = """Return one of these from `{step}`:
+    return {{"preds": preds, "targets": targets}}
+    return preds, targets
+    return preds  # if the batch is (images, targets)
+`preds` is a list with a dict of "boxes", "scores" and "labels" per image, and `targets` a list
+with a dict of "boxes" and "labels". For anything else, give the callback
+`extract=lambda outputs, batch: (preds, targets)`."""
+_IMAGE_KEYS = ("images", "image", "img", "pixel_values")
+
+
+class StepOutput(NamedTuple):
+    preds: Images
+    targets: Images
+    sample_ids: SampleIds | None
+    images: Any  # as the user has them, or None
+
+
+def read_output(outputs: Any, batch: Any, step: str) -> StepOutput:
+    if isinstance(outputs, Mapping):
+        fields = outputs
+    elif _is_pair(outputs) and not _is_per_image(outputs):
+        fields = {"preds": outputs[0], "targets": outputs[1]}
+    else:
+        fields = {"preds": outputs}
+    in_batch = batch[1] if _is_pair(batch) else None
+    preds, targets = fields.get("preds"), fields.get("targets", fields.get("target", in_batch))
+    if not _is_per_image(preds) or not _is_per_image(targets):
+        lacking = "targets" if _is_per_image(preds) else "predictions"
+        raise ValueError(
+            f"Can't find the {lacking} in {_describe(outputs)}. " + _HOW.format(step=step)
+        )
+    images = fields["images"] if "images" in fields else _batch_images(batch)
+    return StepOutput(preds, targets, fields.get("sample_ids"), images)
+
+
+def _batch_images(batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return next((batch[key] for key in _IMAGE_KEYS if key in batch), None)
+    return batch[0] if isinstance(batch, list | tuple) and batch else None
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) == 2
+
+
+def _is_per_image(value: Any) -> TypeGuard[Images]:
+    return isinstance(value, list | tuple) and (not value or isinstance(value[0], Mapping))
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return f"a dict with the keys {list(value)}"
+    if isinstance(value, list | tuple) and value:
+        return f"a {type(value).__name__} of {type(value[0]).__name__}"
+    return "None" if value is None else f"a {type(value).__name__}"

@@ -1,0 +1,88 @@
+"""The record that a checkpoint carries of the score that its weights earned."""
+
+import pickle
+import zipfile
+from collections.abc import Mapping
+from os import PathLike
+from typing import Any
+
+import fsspec
+import torch
+from pytorch_lightning import Trainer
+
+from lightning_detmap.callbacks.run import Run
+from lightning_detmap.metric import MeanAP
+from lightning_detmap.report import plain_number
+
+RECORD_KEY = "lightning_detmap"
+RECORD_VERSION = 1  # of the record, and of the callbacks' state
+
+Record = dict[str, Any]
+
+
+def scoring_rule(metric: MeanAP) -> dict[str, Any]:
+    """Scores can be compared if these are equal."""
+    return metric.settings.describe() | {
+        "rec_thresholds": metric.rec_thresholds,
+        "fitness_weights": dict(metric.fitness_weights),
+    }
+
+
+def make_record(trainer: Trainer, run: Run) -> Record:
+    return {
+        "version": RECORD_VERSION,
+        "epoch": trainer.current_epoch,
+        "global_step": trainer.global_step,
+        "loader": run.group,
+        **scoring_rule(run.metric),
+        "scores": {name: plain_number(value) for name, value in run.scores().items()},
+        "reports": {iou_type: report.summary() for iou_type, report in run.reports.items()},
+    }
+
+
+def read_record(path: str | PathLike[str]) -> Record:
+    """The protocol, fitness rule, scores, per-class AP and thresholds stored in a checkpoint."""
+    checkpoint = peek(path)
+    if RECORD_KEY not in checkpoint:
+        raise ValueError(
+            f"{path} has no mAP record: it was saved without MeanAPCallback or MeanAPMonitor, "
+            "or its weights had changed since the last validation"
+        )
+    check_version(checkpoint[RECORD_KEY])
+    return checkpoint[RECORD_KEY]
+
+
+def check_version(stored: Mapping[str, Any]) -> None:
+    if stored["version"] > RECORD_VERSION:
+        raise ValueError(
+            f"This checkpoint has format version {stored['version']}, but this release reads up to "
+            f"{RECORD_VERSION}: upgrade lightning-detmap"
+        )
+
+
+class _Unread:
+    """Stands in for the user's own objects, such as a `Path` among the hyperparameters."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+def peek(path: str | PathLike[str]) -> Mapping[str, Any]:
+    """A checkpoint's plain data. It runs none of the file's code, and reads no tensor's values."""
+    files, name = fsspec.url_to_fs(str(path))
+    with files.open(name, "rb") as file:
+        try:
+            if not zipfile.is_zipfile(file):
+                raise RuntimeError("it is cut short, or was not written by torch.save")
+            file.seek(0)
+            foreign = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+            file.seek(0)
+            stand_ins: Any = [(type("Unread", (_Unread,), {}), name) for name in foreign]
+            with torch.serialization.safe_globals(stand_ins):
+                checkpoint = torch.load(file, map_location="meta", weights_only=True)
+        except (RuntimeError, pickle.UnpicklingError) as error:
+            raise ValueError(f"Can't read {path} as a checkpoint: {error}") from error
+    return checkpoint if isinstance(checkpoint, Mapping) else {}

@@ -1,0 +1,88 @@
+"""What only TensorBoard gets: text tables, interactive PR curves and the HParams entry."""
+
+import re
+from typing import Any
+
+import numpy as np
+from PIL.Image import Image
+from pytorch_lightning import Trainer
+from tabulate import tabulate
+from tensorboard.compat.proto.summary_pb2 import Summary
+from torch.utils.tensorboard.summary import hparams
+
+from lightning_detmap.callbacks.compat import is_a
+from lightning_detmap.figures.canvas import to_png
+from lightning_detmap.report import Report
+from lightning_detmap.table import class_table
+
+BEST_FITNESS = "val/best_fitness"
+_PR_POINTS = 101
+_MOST_PR_CURVES = 100
+
+
+def loggers(trainer: Trainer) -> list[Any]:
+    return [logger for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
+
+
+def writers(trainer: Trainer) -> list[Any]:
+    return [logger.experiment for logger in loggers(trainer)]
+
+
+def log_image(writer: Any, tag: str, image: Image, step: int) -> None:
+    # `add_image` would take longer to convert and compress the figure than it took to draw.
+    picture = Summary.Image(
+        height=image.height, width=image.width, colorspace=3, encoded_image_string=to_png(image)
+    )
+    summary = Summary(value=[Summary.Value(tag=tag, image=picture)])
+    writer._get_file_writer().add_summary(summary, step)
+
+
+def log_tables(writer: Any, prefix: str, report: Report, step: int) -> None:
+    writer.add_text(f"{prefix}classes", class_table(report.summary(), "pipe", _as_entities), step)
+    if report.worst_images:
+        headers = ["Image", "False positives", "Misses"]
+        writer.add_text(
+            f"{prefix}worst_images", tabulate(report.worst_images, headers, "pipe"), step
+        )
+
+
+def log_pr_curves(writer: Any, group: str, report: Report, step: int) -> None:
+    """All classes together, and the hundred with the most targets, on an even grid of scores."""
+    confidence = report.confidence_curves.confidence
+    hits, false = report.counts(np.linspace(confidence[0], confidence[-1], _PR_POINTS))
+    curves = {f"{group}/all": (hits.sum(0), false.sum(0), report.instances.sum())}
+    for i in np.argsort(-report.instances, kind="stable")[:_MOST_PR_CURVES]:
+        if report.instances[i]:
+            curves[f"{group}_by_class/{report.names[i]}"] = hits[i], false[i], report.instances[i]
+    for tag, (true, wrong, targets) in curves.items():
+        precision, recall = true / np.maximum(true + wrong, 1), true / targets
+        rejected = wrong[0] - wrong  # the nearest thing that detection has to true negatives
+        counts = true, wrong, rejected, targets - true
+        writer.add_pr_curve_raw(tag, *counts, precision, recall, step, _PR_POINTS)
+
+
+def log_best_fitness(trainer: Trainer, fitness: float, step: int, declare: bool) -> None:
+    """The HParams tab shows the last value of each metric that the run first declared."""
+    for logger in loggers(trainer):
+        metrics = {BEST_FITNESS: fitness}
+        # Lightning has declared `hp_metric`, as -1, for a model with hyperparameters.
+        if logger.hparams and logger._default_hp_metric:
+            if "hp_metric" not in trainer.callback_metrics:
+                metrics["hp_metric"] = fitness
+        elif declare:
+            for summary in hparams(_flat_hparams(logger), metrics):
+                logger.experiment._get_file_writer().add_summary(summary, step)
+        for tag, value in metrics.items():
+            logger.experiment.add_scalar(tag, value, step)
+
+
+def _flat_hparams(logger: Any) -> dict[str, Any]:
+    return {
+        str(name): value if isinstance(value, int | float) else str(value)
+        for name, value in logger.hparams.items()
+    }
+
+
+def _as_entities(text: str) -> str:
+    """TensorBoard reads text as Markdown and HTML."""
+    return re.sub(r"[!-/:-@\[-`{-~]", lambda match: f"&#{ord(match[0])};", text)

@@ -1,0 +1,6 @@
+"""Functions that take a `Report` and return a matplotlib `Figure`."""
+
+from lightning_detmap.figures.classes import ap_per_class, confusion_matrix
+from lightning_detmap.figures.curves import f1_curve, pr_curve
+
+__all__ = ["ap_per_class", "confusion_matrix", "f1_curve", "pr_curve"]

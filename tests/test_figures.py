@@ -1,0 +1,174 @@
+import gc
+import io
+import os
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+import pytest
+import torch
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+from PIL import Image
+from pytorch_lightning.loggers import MLFlowLogger, WandbLogger
+from tensorboard import plugin_util
+from tensorboard.util.tensor_util import make_ndarray
+
+from benchmarks.workloads import generated
+from lightning_detmap import MeanAP, MeanAPCallback, MeanAPMonitor, figures, mean_ap
+from lightning_detmap.callbacks.gallery import Gallery
+from lightning_detmap.callbacks.outputs import StepOutput
+from lightning_detmap.figures.canvas import render
+from tests.scenes import add_masks, pred, random_images, target
+from tests.training import Peaked, Replay, events, fit, loader, make_trainer
+
+NAMES = ["$5_$10", "__background__", "a|b", "<b>x</b>", "same", "same", "猫", "狗", "../up"]
+IMAGES = random_images(0, images=20, labels=range(len(NAMES)))
+DRAWINGS = [getattr(figures, name) for name in figures.__all__]
+
+
+def texts(figure):
+    return [text.get_text() for text in figure.findobj(Text) if text.get_text()]
+
+
+def validate(folder, model=None, **options):
+    trainer = make_trainer(folder, MeanAPMonitor(class_names=NAMES), **options)
+    trainer.validate(model or Replay(), loader(*IMAGES), verbose=False)
+    return trainer
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("draw", DRAWINGS)
+def test_names_stay_text_under_any_settings(draw):
+    report = mean_ap(*IMAGES, class_names=NAMES, confusion_matrix=True)
+    plain = np.asarray(render(draw(report)))
+    with matplotlib.rc_context({"text.usetex": True, "font.size": 40, "axes.facecolor": "red"}):
+        before = matplotlib.rcParams.copy()
+        figure = draw(report)
+        figure.savefig(io.BytesIO())
+        assert np.array_equal(render(figure), plain)
+        assert dict.items(matplotlib.rcParams) == dict.items(before)
+    if draw is not figures.f1_curve:
+        shown = " ".join(texts(figure))
+        assert all(name in shown for name in [*NAMES[:4], "same (4)", "same (5)"])
+        assert "猫" in shown or "\\u732b" in shown
+
+
+@pytest.mark.parametrize("classes", [1, 80, 1203])
+def test_any_number_of_classes_fits(classes):
+    work = generated(300, classes, 30, seed=0)
+    report = mean_ap(work.preds, work.targets, confusion_matrix=True)
+    for draw in DRAWINGS:
+        figure = draw(report)
+        assert max(render(figure).size) < 1500
+        assert len(texts(figure)) < 200
+    legend = figures.pr_curve(report).axes[0].get_legend()
+    assert len(legend.texts) == (2 if classes == 1 else 12)
+    assert legend.texts[0].get_text() == f"{report.map_50:.3f}  mean"
+
+
+@pytest.mark.parametrize("images", [([], []), ([pred([], [])], [target([[0, 0, 5, 5]])])])
+@pytest.mark.parametrize("draw", DRAWINGS)
+def test_empty_reports_can_be_drawn(draw, images):
+    assert draw(mean_ap(*images, confusion_matrix=True))._repr_png_().startswith(b"\x89PNG")
+
+
+def test_tensorboard_text_and_interactive_curves(tmp_path):
+    logged, report = events(validate(tmp_path).log_dir), mean_ap(*IMAGES, class_names=NAMES)
+    assert {f"val_ap/{name}" for name in report.names} <= {*logged.Tags()["scalars"]}
+    [table] = logged.Tensors("val/classes/text_summary")
+    html = plugin_util.markdown_to_safe_html(table.tensor_proto.string_val[0])
+    assert html.count("<tr>") == len(NAMES) + 2
+    assert "<b>" not in html
+    assert "<strong>" not in html
+    [curve] = logged.Tensors("val_pr_by_class/a|b")
+    hits, false, _, misses, _, recall = make_ndarray(curve.tensor_proto)
+    assert (hits + misses == report.instances[2]).all()
+    assert recall[50] == pytest.approx(report.at(0.5).recall_per_class[2])
+    assert false[50] == report.counts(np.array([0.5]))[1][2, 0]
+
+
+def test_the_best_fitness_reaches_hparams(tmp_path):
+    class Tuned(Peaked):
+        def __init__(self, size=3):
+            super().__init__()
+            self.save_hyperparameters()
+
+    for model, tag in [(Tuned(), "hp_metric"), (Peaked(), "val/best_fitness")]:
+        logged = events(fit(tmp_path, MeanAPCallback(figures_every=0), model=model).log_dir)
+        assert tag.encode() in logged.PluginTagToContent("hparams")["_hparams_/experiment"]
+        assert logged.Scalars(tag)[-1].value == 1
+
+
+PICTURE = torch.linspace(0, 1, 60).expand(3, 40, 60)
+
+
+@pytest.mark.parametrize("iou_type", ["bbox", "segm"])
+@pytest.mark.parametrize(
+    "images",
+    [
+        [PICTURE] * 6,
+        torch.stack([(PICTURE - 0.45) / 0.22] * 6),
+        [(PICTURE * 255).byte().permute(1, 2, 0).numpy()] * 6,
+        [PICTURE[:1].bfloat16()] * 6,
+    ],
+)
+def test_the_gallery_keeps_and_marks_the_first_images(images, iou_type):
+    boxes = [[0, 0, 30, 20], [40, 0, 60, 20], [0, 20, 30, 40], [30, 20, 60, 40]]
+    found = add_masks([pred([boxes[i] for i in (0, 1, 2, 3)], [0.9, 0.8, 0.1, 0.9])])
+    truth = add_masks([target([boxes[i] for i in (0, 2, 3)], iscrowd=[0, 0, 1])])
+    gallery = Gallery(MeanAP(iou_type=iou_type).settings)
+    gallery.offer(StepOutput(found * 6, truth * 6, [9, 2, 7, 0, 1, 3], images))
+    marked = gallery.marked(iou_type, confidence=0.5)
+    assert [image.title for image in marked] == [f"Image {i}" for i in range(4)]
+    _, pixels, marks = marked[0]
+    np.testing.assert_allclose(pixels[0, [0, 240, -1], 1], [0, 128, 255], atol=3)
+    size = np.array([60, 40] * 2 if iou_type == "bbox" else [180, 150] * 2)
+    for kind, index in {"hits": 0, "found": 0, "false_positives": 1, "misses": 2}.items():
+        np.testing.assert_allclose(marks[kind].boxes * size, [boxes[index]], atol=1e-4)
+
+
+def test_images_are_drawn_and_figures_are_freed(tmp_path):
+    class Shows(Replay):
+        def validation_step(self, batch, batch_idx):
+            return {"preds": batch[0], "images": torch.rand(len(batch[0]), 3, 300, 300)}
+
+    def alive():
+        gc.collect()
+        return sum(
+            type(thing) is not type and issubclass(type(thing), Figure)
+            for thing in gc.get_objects()
+        )
+
+    before = alive()
+    [event] = events(validate(tmp_path, Shows()).log_dir).Images("val/images")
+    assert Image.open(io.BytesIO(event.encoded_image_string)).width == event.width > 900
+    assert alive() == before
+
+
+def test_a_failure_to_draw_ends_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("matplotlib.axes.Axes.pcolormesh", None)
+    with pytest.warns(UserWarning, match="Could not draw val/confusion_matrix"):
+        trainer = fit(tmp_path, MeanAPCallback(), max_epochs=1)
+    assert "val/pr_curve" in events(trainer.log_dir).Tags()["images"]
+    assert os.path.exists(trainer.checkpoint_callback.best_model_path)
+
+
+def test_wandb(tmp_path, monkeypatch):
+    for name in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    logger = WandbLogger(save_dir=tmp_path, offline=True)
+    validate(tmp_path, logger=logger)
+    logger.experiment.finish()
+    assert len(list(Path(logger.experiment.dir).rglob("*.png"))) == len(DRAWINGS)
+
+
+def test_mlflow(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    logger = MLFlowLogger(save_dir=str(tmp_path))
+    validate(tmp_path, logger=logger)
+    metrics = logger.experiment.get_run(logger.run_id).data.metrics
+    assert sum(key.startswith("val_ap/") for key in metrics) == len(NAMES)
+    assert len(logger.experiment.list_artifacts(logger.run_id, "val")) == len(DRAWINGS)

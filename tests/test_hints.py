@@ -1,0 +1,80 @@
+import warnings
+
+import pytest
+import torch
+
+from lightning_detmap import MeanAP, MeanAPMonitor
+from tests.scenes import convert, pred, random_images, target
+from tests.training import Replay, loader, make_trainer, train_loader
+
+BOXES = [[100 * i, 0, 100 * i + 50, 50] for i in range(150)]
+
+
+def perfect(labels=(0, 1, 2)):
+    boxes = BOXES[: len(labels)]
+    return [pred(boxes, [0.9] * len(labels), labels)] * 4, [target(boxes, labels)] * 4
+
+
+def changed(side, key, function, **options):
+    images = list(perfect(**options))
+    images[side] = convert(images[side], function, [key])
+    return images
+
+
+def said(folder, images, precision=32, **options):
+    """Over two epochs."""
+    callback = MeanAPMonitor(figures_every=0, **options)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer = make_trainer(folder, callback, max_epochs=2, precision=precision, logger=False)
+        trainer.fit(Replay(), train_loader(), loader(*images))
+    return [str(w.message) for w in caught if "/lightning_detmap/" in w.filename]
+
+
+@pytest.mark.parametrize(
+    ("images", "options", "words"),
+    [
+        (changed(0, "labels", lambda x: x + 1), {}, "subtract 1"),
+        (changed(0, "labels", lambda x: x + 1), {"confusion_matrix": False}, "subtract 1"),
+        (changed(1, "labels", lambda x: x + 1, labels=[0]), {}, "add 1"),
+        (changed(0, "labels", lambda x: x + 50), {}, "don't overlap"),
+        (changed(0, "boxes", lambda x: x / 250), {}, "multiply the predicted"),
+        (changed(1, "boxes", lambda x: x / 250), {}, "multiply the target"),
+        (perfect(), {"class_names": ["a", "b"]}, "no name for label 2"),
+        (perfect([0] * 150), {}, "200 targets out of reach"),
+        (perfect(), {"precision": "bf16-true"}, "bf16-mixed"),
+    ],
+)
+def test_a_cause_is_named_once(images, options, words, tmp_path):
+    [sentence] = said(tmp_path, images, **options)
+    assert words in sentence
+
+
+def untrained(labels):
+    noise = torch.Generator().manual_seed(0)
+    corner = torch.rand(300, 2, generator=noise) * 250
+    boxes = torch.cat([corner, corner + 50], 1).tolist() + BOXES[:3]
+    guesses = [labels[i % len(labels)] for i in range(303)]
+    return [pred(boxes, [0.5] * 303, guesses)] * 4, perfect([1, 2, 3])[1]
+
+
+@pytest.mark.parametrize(
+    ("images", "options"),
+    [
+        (perfect(), {"class_names": ["a", "b", "c"]}),
+        (random_images(0), {}),
+        ([convert(side, lambda x: x / 250, ["boxes"]) for side in perfect()], {}),
+        (perfect([0] * 150), {"metric": MeanAP(max_detection_thresholds=[1, 10, 150])}),
+        (
+            [convert(side, torch.Tensor.long, ["boxes"]) for side in perfect()],
+            {"precision": "bf16-true"},
+        ),
+        (changed(0, "labels", lambda x: x * 0 + 2, labels=[1] * 9 + [2]), {}),
+        (untrained([0]), {"class_names": {1: "a", 2: "b", 3: "c"}}),
+        (untrained([0, 1, 2, 3]), {"class_names": {1: "a", 2: "b", 3: "c"}}),
+        (untrained([4, 9]), {}),
+        (([pred([], [])] * 4, perfect()[1]), {}),
+    ],
+)
+def test_a_healthy_run_says_nothing(images, options, tmp_path):
+    assert said(tmp_path, images, **options) == []

@@ -1,0 +1,85 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from lightning_detmap import from_yolo, mean_ap
+from tests.scenes import pred, random_images, target
+
+HERE, THERE = [0, 0, 10, 10], [50, 50, 60, 60]
+
+
+@pytest.fixture
+def report():
+    preds = [pred([HERE], [0.9]), pred([THERE, THERE, HERE], [0.95, 0.1, 0.5], [0, 2, 0])]
+    targets = [target([HERE]), target([HERE, HERE, THERE], [0, 1, 1])]
+    return mean_ap(preds, targets, sample_ids=[40, 41], class_names=["007", "new\nline", "ghost"])
+
+
+def test_table(report):
+    assert [line.split() for line in str(report).splitlines()] == [
+        ["Class", "Images", "Instances", "P", "R", "mAP50", "mAP50-95"],
+        ["all", "2", "4", "0.333", "0.500", "0.333", "0.333"],
+        ["007", "2", "2", "0.667", "1.000", "0.667", "0.667"],
+        ["new\\nline", "1", "2", "0.000", "0.000", "0.000", "0.000"],
+    ]
+
+
+def test_plain_data(report):
+    data = report.to_dict()
+    assert json.loads(json.dumps(data, allow_nan=False)) == data
+    assert data["version"] == 1
+    assert data["confidence"] == 0.5
+    assert data["worst_images"] == [{"sample_id": 41, "false_positives": 1, "misses": 2}]
+    assert [row["map"] for row in report.to_rows()] == [pytest.approx(2 / 3), 0, None]
+
+
+def test_counts(report):
+    hits, false = report.counts(np.array([0, 0.6, 1]))
+    assert (hits[0].tolist(), false[0].tolist()) == ([2, 1, 0], [1, 1, 0])
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (None, ["0", "3", "7"]),
+        ({"0": "a", 3: 15, 7: ""}, ["a", "15", "7"]),
+        ({0: "x", 3: "x", 7: "x (0)"}, ["x (0) (0)", "x (3)", "x (0) (7)"]),
+        (["7", "a", "b", "b"], ["7 (0)", "b (3)", "7 (7)"]),
+    ],
+)
+def test_class_names(given, expected):
+    assert mean_ap(*random_images(0), class_names=given).names == expected
+
+
+@pytest.mark.parametrize("given", ["cat", {"cat": 0}, {"cat", "dog"}, 3])
+def test_ambiguous_class_names_are_refused(given):
+    with pytest.raises(ValueError, match="class_names"):
+        mean_ap([], [], class_names=given)
+
+
+def test_from_yolo():
+    detections = [torch.tensor([[40, 25, 120, 75, 0.9, 3]]), None, torch.zeros(0, 6)]
+    labels = torch.tensor([[2, 1, 0.5, 0.5, 1, 1], [0, 3, 0.4, 0.5, 0.4, 0.5]])
+    preds, targets = from_yolo(detections, labels, image_size=(100, 200))
+    assert [image["boxes"].tolist() for image in targets] == [
+        [[40, 25, 120, 75]],
+        [],
+        [[0, 0, 200, 100]],
+    ]
+    assert mean_ap(preds, targets).ap.mean(1).tolist() == [0, 1]
+    assert mean_ap(*from_yolo(detections, np.zeros((0, 6)), 640)).images == 3
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        ([1, 0, 0.5, 0.5, 1, 1], "index"),
+        ([0, 0, 50, 50, 9, 9], "0 to 1"),
+        ([0, 1, 1, 1, 1], r"\(n, 6\)"),
+    ],
+)
+def test_from_yolo_refuses(labels, message):
+    with pytest.raises(ValueError, match=message):
+        from_yolo([torch.zeros(0, 6)], torch.tensor([labels]), 640)
