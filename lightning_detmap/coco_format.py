@@ -13,7 +13,8 @@ from torch import Tensor
 
 from lightning_detmap.engine.boxes import corners, from_corners
 from lightning_detmap.engine.masks import cut
-from lightning_detmap.inputs import Images, as_tensor, read_batch
+from lightning_detmap.fields import Images, as_tensor
+from lightning_detmap.inputs import read_batch
 from lightning_detmap.settings import Settings, read_iou_types
 
 Annotation = dict[str, Any]
@@ -72,7 +73,7 @@ def write_coco(
             count = objects.counts[0]
             columns["category_id"] = objects.labels.tolist()
             columns["iscrowd"] = (
-                [0] * count if objects.flagged is None else objects.flagged.int().tolist()
+                [0] * count if objects.flagged is None else objects.flagged.bool().int().tolist()
             )
             if objects.area is not None:
                 areas = zip(objects.area.tolist(), columns["area"], strict=True)

@@ -15,11 +15,12 @@ from torchmetrics.utilities.exceptions import TorchMetricsUserError
 from lightning_detmap import coco_format
 from lightning_detmap.distributed import gather_bytes
 from lightning_detmap.engine.batch import Batch
-from lightning_detmap.engine.primitives import engine_mode, working_device
+from lightning_detmap.engine.execution import engine_mode, working_device
 from lightning_detmap.engine.recording import record
 from lightning_detmap.engine.records import Records, interleave_records
 from lightning_detmap.engine.tally import Tally
-from lightning_detmap.inputs import Images, SampleIds, read_batch
+from lightning_detmap.fields import Images
+from lightning_detmap.inputs import SampleIds, read_batch
 from lightning_detmap.names import ClassNames, read_class_names
 from lightning_detmap.report import Report
 from lightning_detmap.results import Results

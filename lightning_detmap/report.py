@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lightning_detmap.engine.confidence import Sweep
-from lightning_detmap.engine.primitives import engine_mode
+from lightning_detmap.engine.execution import engine_mode
 from lightning_detmap.scores import defined_mean
 from lightning_detmap.table import class_table
 

@@ -12,8 +12,9 @@ from lightning_detmap.engine import errors
 from lightning_detmap.engine.confidence import protocol_rates
 from lightning_detmap.engine.curves import precision_on_grid
 from lightning_detmap.engine.evaluation import Evaluation
+from lightning_detmap.engine.execution import engine_mode
 from lightning_detmap.engine.extended import extended_summary
-from lightning_detmap.engine.primitives import engine_mode, nonzero
+from lightning_detmap.engine.primitives import nonzero
 from lightning_detmap.engine.records import Records, in_dataset_order
 from lightning_detmap.names import display_names
 from lightning_detmap.protocols import COCO

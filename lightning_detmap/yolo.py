@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_detmap.engine.boxes import corners
-from lightning_detmap.inputs import as_tensor
+from lightning_detmap.fields import as_tensor
 
 
 def from_yolo(

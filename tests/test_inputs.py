@@ -143,7 +143,7 @@ def test_every_tensor_is_made_on_the_inputs_device(protocol, device):
 
 
 def test_a_device_without_float64_hands_over_to_the_cpu(monkeypatch):
-    from lightning_detmap.engine.primitives import working_device
+    from lightning_detmap.engine.execution import working_device
 
     def zeros(*args, **kwargs):
         raise TypeError("Cannot convert a MPS Tensor to float64 dtype")

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import warnings
+from itertools import chain
 from pathlib import Path
 from unittest import mock
 
@@ -110,7 +111,7 @@ def on_odd_shards(folder, device, options):
 
 
 def assert_odd_shards_add_up(ranks, results):
-    everything = [sum(side, []) for side in zip(*odd_shards()[:ranks], strict=True)]
+    everything = [[*chain(*side)] for side in zip(*odd_shards()[:ranks], strict=True)]
     expected = fed(*everything, **ODD).compute()
     for result, collectives in results:
         torch.testing.assert_close(result, expected, rtol=0, atol=1e-12)
@@ -199,7 +200,8 @@ def test_launchers(launcher, tmp_path):
     script = ["-m", "tests.launched", str(tmp_path)]
     commands = [[*script, launcher, "2", "1"]]
     if launcher == "torchrun":
-        run = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()}"
+        run = "-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1"
+        run += f" --master-port {free_port()}"
         commands = [
             [*run.split(), f"--node-rank={node}", *script, "ddp", "1", "2"] for node in (0, 1)
         ]

@@ -11,8 +11,9 @@ from lightning_detmap.engine.batch import Batch, Objects
 from lightning_detmap.engine.boxes import corners
 from lightning_detmap.engine.marks import mark
 from lightning_detmap.engine.masks import cut
+from lightning_detmap.fields import as_tensor
 from lightning_detmap.figures.images import PANEL_PIXELS, MarkedBoxes, MarkedImage
-from lightning_detmap.inputs import as_tensor, read_batch, read_ids
+from lightning_detmap.inputs import read_batch, read_ids
 from lightning_detmap.settings import Settings
 
 _IMAGES = 4

@@ -12,7 +12,8 @@ import torch
 
 from lightning_detmap.callbacks.outputs import StepOutput
 from lightning_detmap.engine.boxes import corners
-from lightning_detmap.inputs import as_tensor, read_batch
+from lightning_detmap.fields import as_tensor
+from lightning_detmap.inputs import read_batch
 from lightning_detmap.report import Report
 from lightning_detmap.settings import Settings
 

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeGuard
 
-from lightning_detmap.inputs import Images, SampleIds
+from lightning_detmap.fields import Images
+from lightning_detmap.inputs import SampleIds
 
 _HOW = """Return one of these from `{step}`:
     return {{"preds": preds, "targets": targets}}

@@ -1,13 +1,15 @@
 """Images' detections and targets as flat columns, waiting to be matched."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import chain
 
 import torch
 from torch import Tensor
 
-from lightning_detmap.engine.primitives import working_device
+from lightning_detmap.engine.execution import working_device
+from lightning_detmap.engine.masks import PackedMasks
 
 
 @dataclass(slots=True)
@@ -18,9 +20,9 @@ class Objects:
     labels: Tensor  # (n,) integers
     boxes: Tensor | None = None  # (n, 4) in the user's format
     scores: Tensor | None = None  # (n,), for detections
-    flagged: Tensor | None = None  # (n,) bool: crowd or difficult
+    flagged: Tensor | None = None  # (n,) not 0 for a crowd or a difficult target
     area: Tensor | None = None  # (n,), 0 where not given
-    masks: list[Tensor] = field(default_factory=list)  # per image (count, words), a bit per pixel
+    masks: Sequence[PackedMasks] = ()
 
 
 @dataclass(slots=True)
@@ -35,9 +37,13 @@ class Batch:
 
     @property
     def weight(self) -> int:
-        """Its cost while it waits, in boxes. A KiB of packed masks counts for a few."""
-        words = sum(map(Tensor.numel, self.preds.masks + self.targets.masks))
-        return len(self.ids) + sum(self.preds.counts) + sum(self.targets.counts) + words // 32
+        """What matching it costs, in boxes. 256 bytes of packed masks count as one."""
+        weight = len(self.ids) + sum(self.preds.counts) + sum(self.targets.counts)
+        for part in self.preds.masks:
+            weight += part.words.shape[0] // 16
+        for part in self.targets.masks:
+            weight += part.masks * part.length // 32
+        return weight
 
 
 def join_batches(batches: Sequence[Batch], device: torch.device) -> Batch:
@@ -49,32 +55,26 @@ def join_batches(batches: Sequence[Batch], device: torch.device) -> Batch:
     )
 
 
-_BLANK = {
-    "labels": ((), torch.int64),
-    "boxes": ((4,), torch.float32),
-    "scores": ((), torch.float32),
-    "flagged": ((), torch.bool),
-    "area": ((), torch.float32),
-}
-
-
 def _join(parts: Sequence[Objects], device: torch.device, names: Sequence[str]) -> Objects:
     counts = list(chain.from_iterable(part.counts for part in parts))
 
-    def column(name: str) -> Tensor:
-        def blank(rows: int) -> Tensor:
-            shape, dtype = _BLANK[name]
-            return torch.zeros((rows, *shape), dtype=dtype, device=device)
+    def zeros(name: str, rows: int) -> Tensor:
+        # As bool, they give way to the type of whatever they are joined with.
+        return torch.zeros((rows, 4) if name == "boxes" else rows, dtype=torch.bool, device=device)
 
+    def column(name: str) -> Tensor:
         pieces = [getattr(part, name) for part in parts]
         if all(piece is None for piece in pieces):
-            return blank(sum(counts))
-        if any(piece is None or piece.device != device for piece in pieces):
-            pieces = [
-                blank(sum(part.counts)) if piece is None else piece.to(device)
+            return zeros(name, sum(counts))
+        with suppress(TypeError, RuntimeError):  # some lack the column, or are on other devices
+            return torch.cat(pieces).to(device)
+        return torch.cat(
+            [
+                zeros(name, sum(part.counts)) if piece is None else piece.to(device)
                 for part, piece in zip(parts, pieces, strict=True)
             ]
-        return torch.cat(pieces)
+        )
 
-    masks = [stack.to(device) for part in parts for stack in part.masks]
-    return Objects(counts, masks=masks, **{name: column(name) for name in ("labels", *names)})
+    masks = [packed for part in parts for packed in part.masks]
+    columns = {name: column(name) for name in names}
+    return Objects(counts, column("labels").long(), masks=masks, **columns)

@@ -13,13 +13,15 @@ from lightning_detmap.protocols import Protocol
 
 @dataclass
 class Curves:
-    """One size range's curves, one per threshold and class, laid end to end."""
+    """One size range's curves, one per threshold and class.
+
+    Their hits are laid end to end and backwards, the direction in which the envelope rises.
+    """
 
     targets: Tensor  # (classes,) counted targets
-    first: Tensor  # (thresholds, classes) each curve's first hit
+    end: Tensor  # (thresholds, classes) just past each curve's top-scored hit
     found: Tensor  # (thresholds, classes) its hits
     counted: Tensor  # (thresholds, classes) its hits and false positives
-    curve: Tensor  # (hits,) the curve of each hit
     envelope: Tensor  # (hits,) the best precision from this hit on
     cell: Tensor  # (hits,) its index in a (thresholds, len(matches)) table
     matches: Tensor  # the rows of the ranking's matches that matter in this range
@@ -30,7 +32,12 @@ class Curves:
 
     def at_hits(self, column: Tensor) -> Tensor:
         """A (matches,) column of the ranking -> (hits,)."""
-        return take(take(column, self.matches).repeat(self.first.shape[0]), self.cell)
+        return take(take(column, self.matches).repeat(self.end.shape[0]), self.cell)
+
+    def total(self, values: Tensor) -> Tensor:
+        """(hits,) integers -> (thresholds, classes): each curve's sum."""
+        before = offsets(values)
+        return lookup(before, self.end) - lookup(before, self.end - self.found)
 
     def sample(self, values: Tensor, grid: Tensor, beyond: bool = False) -> Tensor:
         """(hits,) -> (thresholds, classes, grid): the value where recall first reaches each point.
@@ -38,7 +45,7 @@ class Curves:
         With `beyond`, where it first exceeds it. 0 if it never does.
         """
         needed = _hits_needed(self.targets, grid, beyond)
-        index = (self.first[..., None] + needed).mul_(needed <= self.found[..., None])
+        index = (self.end[..., None] + 1 - needed).mul_(needed <= self.found[..., None])
         return lookup(torch.cat([values.new_zeros(1), values]), index)
 
 
@@ -63,13 +70,20 @@ def trace_curves(ranking: Ranking, lanes: Lanes, size_range: int) -> Curves:
 
     cell = nonzero(lanes.unpack(hit).bool())
     hits_before = torch.searchsorted(cell, edges)
-    first, found = hits_before[:, :-1], hits_before.diff()
-    curve = owners(found.flatten())
-    hits_so_far = positions(cell).sub_(take((first - 1).flatten(), curve))
-    so_far = take(counted.flatten(), cell).sub_(take(counted_before[:, :-1].flatten(), curve))
-    envelope = _best_from_here_on(hits_so_far.double().div_(so_far), curve, found.numel())
+    found, end = hits_before.diff(), cell.shape[0] - hits_before[:, :-1]
+
+    def backwards(per_curve: Tensor) -> Tensor:
+        return per_curve.flatten().flip(0)
+
+    cell, curve = cell.flip(0), owners(backwards(found))
+    so_far = take(counted.flatten(), cell).sub_(take(backwards(counted_before[:, :-1]), curve))
+    index = torch.arange(cell.shape[0], dtype=torch.float64, device=cell.device)
+    precision = take(backwards(end).double(), curve).sub_(index).div_(so_far)
+    # Lifting each curve above the one before makes one running maximum start afresh in each.
+    lifted = index.copy_(curve).mul_(2).add_(precision)
+    envelope = take(precision, lifted.cummax(0).indices)
     targets = ranking.targets[size_range]
-    return Curves(targets, first, found, counted_before.diff(), curve, envelope, cell, matches)
+    return Curves(targets, end, found, counted_before.diff(), envelope, cell, matches)
 
 
 def precision_on_grid(curves: Curves, rules: Protocol) -> Tensor:
@@ -90,10 +104,10 @@ def average_precision(curves: Curves, rules: Protocol) -> Tensor:
     """(thresholds, classes), NaN without targets."""
     if rules.integration == "steps":
         # Summed as integers, since the order in which a GPU adds floats varies from run to run.
-        targets = take(curves.targets.repeat(curves.found.shape[0]), curves.curve)
-        steps = (curves.envelope / targets * 2.0**60).long()
-        sums = curves.found.new_zeros(curves.found.numel()).scatter_add_(0, curves.curve, steps)
-        area = sums.view_as(curves.found).double() / 2.0**60
+        unit = 2.0 ** (62 - curves.envelope.shape[0].bit_length())
+        area = (
+            curves.total((curves.envelope * unit).round_().long()).double() / unit / curves.targets
+        )
     elif rules.integration == "trapezoid":
         precision = precision_on_grid(curves, rules)
         ends = precision[..., 0] + precision[..., -1]
@@ -105,11 +119,8 @@ def average_precision(curves: Curves, rules: Protocol) -> Tensor:
 
 def recall_within_caps(curves: Curves, rank: Tensor, caps: tuple[int, ...]) -> Tensor:
     """(caps, thresholds, classes), NaN without targets."""
-    hit_rank, last = curves.at_hits(rank), curves.first + curves.found
-    found = []
-    for cap in caps[:-1]:
-        before = offsets(hit_rank < cap, torch.int32)
-        found.append(lookup(before, last) - lookup(before, curves.first))
+    hit_rank = curves.at_hits(rank)
+    found = [curves.total(hit_rank < cap) for cap in caps[:-1]]
     return torch.stack([*found, curves.found]).double() / curves.targets
 
 
@@ -120,12 +131,3 @@ def _hits_needed(targets: Tensor, grid: Tensor, beyond: bool) -> Tensor:
     guess = (grid * total).round_()
     too_few = guess / total <= grid if beyond else guess / total < grid
     return guess.add_(too_few).clamp_(min=1).long()
-
-
-def _best_from_here_on(precision: Tensor, curve: Tensor, curves: int) -> Tensor:
-    """A reverse running maximum that starts afresh in each curve."""
-    # Fixed-point precision, with earlier curves on higher levels, needs only one pass.
-    bits = 62 - curves.bit_length()
-    backwards = precision.flip(0)
-    key = (backwards * 2.0 ** (bits - 1)).long().sub_(curve.flip(0), alpha=1 << bits)
-    return take(backwards, key.cummax(0).indices).flip(0)

@@ -14,6 +14,7 @@ from lightning_detmap.engine.curves import (
     recall_within_caps,
     trace_curves,
 )
+from lightning_detmap.engine.execution import in_parallel
 from lightning_detmap.engine.lanes import lanes_for
 from lightning_detmap.engine.ranking import rank_detections
 from lightning_detmap.engine.records import Records
@@ -35,14 +36,17 @@ class Evaluation:
     @cached_property
     def figures(self) -> dict[str, np.ndarray]:
         """(ranges or caps, thresholds, classes) each, NaN without targets."""
-        ap, recall = [], []
-        for size_range in range(self.lanes.ranges):
+
+        def in_range(size_range: int) -> tuple[Tensor, Tensor]:
             curves = (
                 trace_curves(self.ranking, self.lanes, size_range) if size_range else self.curves
             )
-            ap.append(average_precision(curves, self.rules))
-            recall.append(curves.recall())
-        figures = {"ap": torch.stack(ap), "recall": torch.stack(recall)}
+            return average_precision(curves, self.rules), curves.recall()
+
+        work = self.ranking.order.shape[0]
+        by_range = in_parallel(in_range, range(self.lanes.ranges), self.records.device, work)
+        ap, recall = map(torch.stack, zip(*by_range, strict=True))
+        figures = {"ap": ap, "recall": recall}
         if caps := self.rules.caps:
             figures["capped_recall"] = recall_within_caps(self.curves, self.ranking.rank, caps)
         return {name: figure.cpu().numpy() for name, figure in figures.items()}

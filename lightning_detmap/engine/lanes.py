@@ -1,11 +1,12 @@
 """A lane is one IoU threshold in one size range. All lanes are matched at once, a bit each."""
 
+import math
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from lightning_detmap.engine.primitives import pack_bits, take
+from lightning_detmap.engine.primitives import exceeds, pack_bits, take
 from lightning_detmap.protocols import Protocol
 
 
@@ -59,10 +60,12 @@ def lanes_for(rules: Protocol, device: torch.device) -> Lanes:
 
 
 def area_ranges(area: Tensor, rules: Protocol) -> Tensor:
-    """(n,) with bit i set where the area is within size range i."""
+    """(n,) with bit i set where the area is within size range i, both ends included."""
     bounds = rules.area_bounds
     bits = torch.zeros_like(area, dtype=torch.uint8 if len(bounds) <= 8 else torch.int64)
     for i, (low, high) in enumerate(bounds):
-        inside = area <= high if low <= 0 else (area >= low).logical_and_(area <= high)
+        inside = exceeds(area, high).logical_not_()
+        if low > 0:
+            inside &= exceeds(area, math.nextafter(low, 0))
         bits.add_(inside.view(torch.uint8), alpha=1 << i)
     return bits

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from lightning_detmap.engine.batch import Batch, join_batches
+from lightning_detmap.engine.execution import engine_mode
 from lightning_detmap.engine.lanes import lanes_for
-from lightning_detmap.engine.primitives import engine_mode
 from lightning_detmap.engine.scene import Scene
 from lightning_detmap.settings import Settings
 

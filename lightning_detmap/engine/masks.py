@@ -1,62 +1,96 @@
-"""Dense masks, kept at a bit per pixel until they are matched."""
+"""Dense masks, kept at a bit per pixel until they are matched.
 
+Most of a mask is background, so the work is done on its 64-bit words that are not zero.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_detmap.engine.execution import in_parallel
 from lightning_detmap.engine.primitives import (
     bounded_slices,
     count_bits,
     expand_runs,
     nonzero,
     offsets,
+    owners,
     pack_bits,
+    skip_zeros,
     take,
 )
 
-_PIXELS_AT_ONCE = 1 << 26
-_WORDS_AT_ONCE = 1 << 20
+_PIXELS_AT_ONCE = 1 << 25
+_WORDS_AT_ONCE = 1 << 17
 
 
-def pack_masks(masks: Tensor) -> Tensor:
-    """(n, H, W), hard or soft -> (n, words) int64."""
-    count, height, width = masks.shape
-    step = max(1, _PIXELS_AT_ONCE // max(1, height * width))
-    parts = [masks] if count <= step else masks.split(step)
-    packed = [pack_bits(cut(part).flatten(1)) for part in parts]
-    return packed[0] if len(packed) == 1 else torch.cat(packed)
+class PackedMasks(NamedTuple):
+    """Some masks of one image, end to end."""
+
+    masks: int
+    length: int  # words per mask
+    place: Tensor  # (kept,) of each kept word. The others are zero.
+    words: Tensor  # (kept,) int64
+
+
+def pack_masks(stacks: Sequence[Tensor]) -> list[list[PackedMasks]]:
+    """Each (n, H, W) stack, hard or soft, in as many parts as keep the memory bounded."""
+    sizes = [stack.numel() for stack in stacks]
+    device = stacks[sizes.index(max(sizes))].device if stacks else torch.device("cpu")
+    return in_parallel(_pack, stacks, device, sum(sizes) // 128)
 
 
 def cut(masks: Tensor) -> Tensor:
     return masks > 0.5 if masks.is_floating_point() else masks.bool()
 
 
+def _pack(stack: Tensor) -> list[PackedMasks]:
+    count, height, width = stack.shape
+    step = max(1, _PIXELS_AT_ONCE // max(1, height * width))
+    parts = (pack_bits(cut(stack[i : i + step]).flatten(1)) for i in range(0, count, step))
+    return [
+        PackedMasks(len(words), words.shape[1], *skip_zeros(words.flatten())) for words in parts
+    ]
+
+
 @dataclass
 class Masks:
-    """Most of a mask is background, so the work is done on its words that are not zero."""
-
-    words: Tensor  # (all words,) of all masks, end to end
-    filled: Tensor  # indices of the words that are not zero
-    start: Tensor  # (n,) each mask's first index in `words`
-    first_filled: Tensor  # (n,) its first index in `filled`
+    words: Tensor  # (filled,) the words of all masks that are not zero
+    place: Tensor  # (filled,) where each would be if all words were laid end to end
+    total: int  # of all words
+    start: Tensor  # (n,) the place of each mask's first word
+    first_filled: Tensor  # (n,) its first index in `words`
     filled_count: Tensor  # (n,)
     area: Tensor  # (n,) float64
 
     @classmethod
-    def index(cls, stacks: list[Tensor], device: torch.device) -> "Masks":
-        shapes = torch.tensor([stack.shape for stack in stacks], dtype=torch.int64, device=device)
-        counts, lengths = shapes.view(-1, 2).T
+    def join(cls, parts: Sequence[PackedMasks], device: torch.device) -> "Masks":
+        sizes = [(part.masks, part.length, part.words.shape[0]) for part in parts]
+        counts, lengths, kept = torch.tensor(sizes, dtype=torch.int64, device=device).view(-1, 3).T
         start = offsets(lengths.repeat_interleave(counts))
-        words = torch.cat([counts[:0], *(stack.flatten() for stack in stacks)])
+        words = torch.cat([kept[:0], *(part.words.to(device) for part in parts)])
+        place = torch.cat([kept[:0], *(part.place.to(device) for part in parts)])
+        place += take(offsets(counts * lengths), owners(kept))
         filled = nonzero(words.bool())
-        first = torch.searchsorted(filled, start)
-        area = take(offsets(count_bits(take(words, filled))), first).diff()
-        return cls(words, filled, start[:-1], first[:-1], first.diff(), area.double())
+        if filled.shape != words.shape:
+            words, place = take(words, filled), take(place, filled)
+        first = torch.searchsorted(place, start)
+        area = take(offsets(count_bits(words)), first).diff().double()
+        total = sum(count * length for count, length, _ in sizes)
+        return cls(words, place, total, start[:-1], first[:-1], first.diff(), area)
+
+    @cached_property
+    def all_words(self) -> Tensor:
+        return self.words.new_zeros(self.total).scatter_(0, self.place, self.words)
 
     def select(self, index: Tensor) -> "Masks":
         names = ("start", "first_filled", "filled_count", "area")
-        return replace(self, **{name: take(getattr(self, name), index) for name in names})
+        columns: dict = {name: take(getattr(self, name), index) for name in names}
+        return replace(self, **columns)
 
     def intersection(self, rows: Tensor, others: "Masks", other_rows: Tensor) -> Tensor:
         first, counts = take(self.first_filled, rows), take(self.filled_count, rows)
@@ -64,11 +98,11 @@ class Masks:
         shared = torch.zeros_like(counts)
         for part in bounded_slices(counts, _WORDS_AT_ONCE):
             pair, entry = expand_runs(first[part], counts[part])
-            word = take(self.filled, entry)
-            both = take(self.words, word) & take(
-                others.words, take(distance[part], pair).add_(word)
+            theirs = take(
+                others.all_words, take(self.place, entry).add_(take(distance[part], pair))
             )
-            shared[part] = take(offsets(count_bits(both)), offsets(counts[part])).diff()
+            both = count_bits(theirs.bitwise_and_(take(self.words, entry)))
+            shared[part] = take(offsets(both), offsets(counts[part])).diff()
         return shared
 
     def position(self, axis: int) -> Tensor:

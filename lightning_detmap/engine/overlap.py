@@ -32,7 +32,7 @@ def measure(
 ) -> tuple[Shapes, Tensor]:
     """The objects' shapes, and whether each is well formed."""
     if iou_type == "segm":
-        masks = Masks.index(objects.masks, objects.labels.device)
+        masks = Masks.join(objects.masks, objects.labels.device)
         return masks, torch.ones_like(objects.labels, dtype=torch.bool)
     assert objects.boxes is not None
     return Boxes.read(objects.boxes, box_format, rules)

@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_detmap.engine.overlap import Overlap
 from lightning_detmap.engine.primitives import (
     bounded_slices,
+    exceeds,
     expand_runs,
     falling_keys,
     nonzero,
@@ -17,8 +18,9 @@ from lightning_detmap.engine.primitives import (
     starts_run,
     take,
 )
+from lightning_detmap.protocols import Protocol
 
-_PAIRS_AT_ONCE = 1 << 18
+_PAIRS_AT_ONCE = 1 << 17
 _DENSE = 8  # targets per detection, from which strips pay
 _SLACK = 0.999  # windows are a little too wide, so that rounding can't lose a pair
 
@@ -54,12 +56,17 @@ def passing_pairs(groups: Groups, overlap: Overlap) -> Iterator[Pairs]:
     """
     rules = overlap.rules
     lowest = min(*rules.iou_thresholds, rules.highest_threshold)
+    found: list[Pairs] = []
     for detection, target in nearby_pairs(groups, overlap, lowest * _SLACK):
         iou = overlap.iou(detection, target)
         passing = nonzero(iou > lowest if rules.strict else iou >= lowest)
-        pairs = Pairs(detection, target, iou).select(passing)
-        _put_best_first(pairs, rules.last_target_wins_ties)
-        yield pairs if rules.next_best else pairs.select(nonzero(starts_run(pairs.detection)))
+        found.append(Pairs(detection, target, iou).select(passing))
+        # Few pairs pass, and matching has a high cost per call.
+        if sum(part.iou.shape[0] for part in found) >= _PAIRS_AT_ONCE:
+            yield _in_order_of_choice(found, rules)
+            found = []
+    if found:
+        yield _in_order_of_choice(found, rules)
 
 
 def nearby_pairs(groups: Groups, overlap: Overlap, iou: float) -> Iterator[tuple[Tensor, Tensor]]:
@@ -74,13 +81,14 @@ def nearby_pairs(groups: Groups, overlap: Overlap, iou: float) -> Iterator[tuple
             listed = listed.masked_fill(overlap.crowds, torch.nan)  # never too far
         listed = take(listed, runs.targets)
     width = runs.per_detection
-    for part in bounded_slices(runs.counts.view(-1, width).sum(1), _PAIRS_AT_ONCE):
+    per_detection = runs.counts if width == 1 else runs.counts.view(-1, width).sum(1)
+    for part in bounded_slices(per_detection, _PAIRS_AT_ONCE):
         rows = slice(part.start * width, part.stop * width)
         run, entry = expand_runs(runs.first[rows], runs.counts[rows])
         detection = run if width == 1 else run // width
         if iou > 0:
             distance = take(listed, entry).sub_(take(position[part], detection)).abs_()
-            near = nonzero((distance > take(reach[part], detection)).logical_not_())
+            near = nonzero(exceeds(distance, take(reach[part], detection)).logical_not_())
             detection, entry = take(detection, near), take(entry, near)
         yield detection.add_(part.start), take(runs.targets, entry)
 
@@ -118,11 +126,14 @@ def _strips(groups: Groups, overlap: Overlap, iou: float) -> _Runs:
     return _Runs(sort_order(cells), first, take(before, end) - first, per_detection)
 
 
-def _put_best_first(pairs: Pairs, last_target_wins_ties: bool) -> None:
+def _in_order_of_choice(parts: list[Pairs], rules: Protocol) -> Pairs:
+    pairs = Pairs(*map(torch.cat, zip(*parts, strict=True)))
     # Most detections have one pair, so only the others are sorted.
     starts = starts_run(pairs.detection)
     several = nonzero(~(starts & starts.roll(-1)))
     detection, target, iou = pairs.select(several)
-    order = sort_order(detection, *falling_keys(iou), -target if last_target_wins_ties else target)
+    tie_break = -target if rules.last_target_wins_ties else target
+    order = sort_order(detection, *falling_keys(iou), tie_break)
     pairs.target.scatter_(0, several, take(target, order))
     pairs.iou.scatter_(0, several, take(iou, order))
+    return pairs if rules.next_best else pairs.select(nonzero(starts))

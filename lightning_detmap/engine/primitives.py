@@ -1,35 +1,10 @@
 """Tensor operations that know nothing of detection. A few use NumPy on the CPU, for speed."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
-
-
-@contextmanager
-def engine_mode(device: torch.device) -> Iterator[None]:
-    """No autograd, no autocast and one CPU thread, with the user's settings put back after."""
-    # A pool waits for its slowest thread at every small operation, and training keeps cores busy.
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with torch.inference_mode(), torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        torch.set_num_threads(threads)
-
-
-@cache
-def working_device(device: torch.device) -> torch.device:
-    """`device`, or the CPU if it has no float64."""
-    try:
-        torch.zeros(1, dtype=torch.float64, device=device)
-    except (TypeError, RuntimeError):
-        return torch.device("cpu")
-    return device
 
 
 def numpy_can_read(tensor: Tensor) -> bool:
@@ -41,6 +16,23 @@ def nonzero(flags: Tensor) -> Tensor:
     if numpy_can_read(flags):
         return torch.from_numpy(flags.numpy().ravel().nonzero()[0])
     return flags.flatten().nonzero().squeeze(1)
+
+
+def skip_zeros(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Indices and elements, without the zeros if leaving them out needs no wait for a device."""
+    if not numpy_can_read(values):
+        return positions(values), values
+    filled = nonzero(values.bool())
+    return filled, take(values, filled)
+
+
+def exceeds(left: Tensor, right: Tensor | float) -> Tensor:
+    """`left > right`"""
+    if numpy_can_read(left):
+        return torch.from_numpy(
+            left.numpy() > (right.numpy() if isinstance(right, Tensor) else right)
+        )
+    return left > right
 
 
 def take(column: Tensor, index: Tensor) -> Tensor:
@@ -74,8 +66,11 @@ def owners(counts: Tensor) -> Tensor:
 
 def expand_runs(first: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     """For each element of the runs `first[i] : first[i] + counts[i]`: its run, and itself."""
-    run = owners(counts)
-    return run, take(first - offsets(counts)[:-1], run).add_(positions(run))
+    before = offsets(counts)
+    # For short runs, counting the runs that have ended is three times as fast as `owners`.
+    ends = before.new_zeros(int(before[-1]) + 1)
+    run = ends.scatter_add_(0, before[1:], torch.ones_like(before)).cumsum_(0)[:-1]
+    return run, take(first - before[:-1], run).add_(positions(run))
 
 
 def bounded_slices(counts: Tensor, budget: int) -> Iterator[slice]:
@@ -139,12 +134,13 @@ def sort_order(*keys: Tensor) -> Tensor:
         fitting = [spans.pop()]
         while spans and index_bits + sum(bits for *_, bits in [spans[-1], *fitting]) <= 63:
             fitting.insert(0, spans.pop())
-        packed = torch.zeros_like(keys[0], dtype=torch.int64)
-        for key, low, bits in fitting:
+        (key, low, _), *rest = fitting
+        packed = key.to(torch.int64, copy=True).sub_(low)
+        for key, low, bits in rest:
             packed.bitwise_left_shift_(bits).add_(key).sub_(low)
         if order is not None:
             packed = take(packed, order)
-        packed.bitwise_left_shift_(index_bits).add_(positions(packed))
+        packed = positions(packed).add_(packed, alpha=1 << index_bits)
         step = _sorted(packed).bitwise_and_((1 << index_bits) - 1)
         order = step if order is None else take(order, step)
     assert order is not None

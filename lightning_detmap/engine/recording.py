@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from lightning_detmap.engine.batch import Batch, join_batches
+from lightning_detmap.engine.execution import engine_mode
 from lightning_detmap.engine.lanes import area_ranges
 from lightning_detmap.engine.pairs import nearby_pairs
-from lightning_detmap.engine.primitives import engine_mode, extremes, nonzero, offsets, take
+from lightning_detmap.engine.primitives import extremes, nonzero, offsets, take
 from lightning_detmap.engine.records import (
     Confusions,
     Detections,

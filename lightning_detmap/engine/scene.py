@@ -62,9 +62,11 @@ class Scene:
         assert targets.flagged is not None
         self.preds, self.targets = Side.of(preds, settings), Side.of(targets, settings)
         self.most_detections = max(preds.counts, default=0)
-        self.flagged = targets.flagged if targets.flagged.any() else None
+        flagged = targets.flagged.bool()
+        self.flagged = flagged if flagged.count_nonzero() else None
 
-        scores = preds.scores if preds.scores.is_floating_point() else preds.scores.double()
+        scores = preds.scores.double() if preds.scores.dtype == torch.int64 else preds.scores
+        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
         finite = (scores * 0) == 0
         self.preds.valid = {kind: valid & finite for kind, valid in self.preds.valid.items()}
         # NaN ranks last, as in pycocotools. Adding zero makes -0.0 tie with 0.0.
@@ -74,7 +76,7 @@ class Scene:
         own_area = self.targets.shapes.get("segm", self.targets.shapes.get("bbox"))
         assert own_area is not None
         area = torch.where(targets.area > 0, targets.area.double(), own_area.area)
-        self.target_ranges = area_ranges(area, self.rules) * ~targets.flagged
+        self.target_ranges = area_ranges(area, self.rules) * ~flagged
 
     def line_up(self, view: View, rules: Protocol, eligible: Tensor) -> Lineup:
         """Only `eligible` detections may match, but all count towards the cap."""
@@ -95,8 +97,7 @@ class Scene:
         if capped:
             beyond = rank >= cap
             keep, over_cap = keep & ~beyond, take(rows, nonzero(beyond))
-        if not keep.all():
-            kept = nonzero(keep)
+        if (kept := nonzero(keep)).shape != keep.shape:
             rows, group, rank = (take(column, kept) for column in (rows, group, rank))
         overlap = Overlap(
             self.preds.shapes[view.iou_type].select(rows),

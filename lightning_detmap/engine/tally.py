@@ -1,15 +1,17 @@
 """An epoch's state: the records so far, and the batches that wait to be matched."""
 
+from functools import partial
+
 import torch
 
 from lightning_detmap.engine.batch import Batch
-from lightning_detmap.engine.primitives import engine_mode, working_device
+from lightning_detmap.engine.execution import engine_mode, in_parallel, thread_count, working_device
 from lightning_detmap.engine.recording import record
 from lightning_detmap.engine.records import Records, join_records
 from lightning_detmap.settings import Settings
 
 # Matching is hundreds of small operations and some waits for the device, so it runs rarely.
-MATCH_AT_WEIGHT = 1 << 17
+MATCH_AT_WEIGHT = 1 << 18
 _CPU = torch.device("cpu")
 
 
@@ -45,7 +47,11 @@ class Tally:
         if self._waiting:
             # An image without detections often comes as empty CPU tensors, so go by the fullest.
             device = max(self._waiting, key=lambda batch: sum(batch.preds.counts)).device
-            self._keep(record(self._waiting, self.settings, device))
+            size = -(-len(self._waiting) // thread_count(device, self._weight))
+            shares = [self._waiting[i : i + size] for i in range(0, len(self._waiting), size)]
+            match = partial(record, settings=self.settings, device=device)
+            for records in in_parallel(match, shares, device, self._weight):
+                self._keep(records)
             self._waiting, self._weight = [], 0
 
     def _keep(self, records: Records) -> None:
