@@ -1,12 +1,18 @@
 """Exact and fast mAP for object detectors that train with PyTorch Lightning."""
 
-from lightning_detmap.callbacks.checkpoint import MeanAPCallback
-from lightning_detmap.callbacks.monitor import MeanAPMonitor
-from lightning_detmap.callbacks.record import read_record
-from lightning_detmap.metric import MeanAP, mean_ap
-from lightning_detmap.report import Report
-from lightning_detmap.yolo import from_yolo
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
+# Imported on first use: the metric needs no Lightning, and the drawing process no torch.
+_HOMES = {
+    "MeanAP": "metric",
+    "MeanAPCallback": "callbacks.checkpoint",
+    "MeanAPMonitor": "callbacks.monitor",
+    "Report": "report",
+    "from_yolo": "yolo",
+    "mean_ap": "metric",
+    "read_record": "callbacks.record",
+}
 __all__ = [
     "MeanAP",
     "MeanAPCallback",
@@ -16,3 +22,17 @@ __all__ = [
     "mean_ap",
     "read_record",
 ]
+
+if TYPE_CHECKING:
+    from lightning_detmap.callbacks.checkpoint import MeanAPCallback
+    from lightning_detmap.callbacks.monitor import MeanAPMonitor
+    from lightning_detmap.callbacks.record import read_record
+    from lightning_detmap.metric import MeanAP, mean_ap
+    from lightning_detmap.report import Report
+    from lightning_detmap.yolo import from_yolo
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,15 +1,11 @@
 """`Report`: everything that one evaluation found, as float64 arrays with NaN for undefined."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import torch
 
-from lightning_detmap.engine.confidence import Sweep
-from lightning_detmap.engine.execution import engine_mode
-from lightning_detmap.scores import defined_mean
 from lightning_detmap.table import class_table
 
 REPORT_VERSION = 1
@@ -20,21 +16,20 @@ class OperatingPoint:
     """The figures at one confidence threshold. The means are over the classes with targets."""
 
     confidence: float
+    precision: float
+    recall: float
+    f1: float
     precision_per_class: np.ndarray  # (classes,)
     recall_per_class: np.ndarray
     f1_per_class: np.ndarray
 
-    @property
-    def precision(self) -> float:
-        return defined_mean(self.precision_per_class)
 
-    @property
-    def recall(self) -> float:
-        return defined_mean(self.recall_per_class)
+class Thresholding(Protocol):
+    """Answers for `Report.at` and `Report.counts`, from the ranked detections."""
 
-    @property
-    def f1(self) -> float:
-        return defined_mean(self.f1_per_class)
+    def at(self, confidence: float) -> OperatingPoint: ...
+
+    def counts(self, confidences: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
 
 
 class ConfidenceCurves(NamedTuple):
@@ -54,6 +49,7 @@ class ImageErrors(NamedTuple):
 class ConfusionMatrix:
     """Indices follow `Report.classes`, with the background last. Only filled cells are kept."""
 
+    confidence: float  # detections scored above it take part
     size: int  # classes + 1
     actual: np.ndarray  # (cells,)
     predicted: np.ndarray
@@ -100,7 +96,7 @@ class Report:
     bad_detections: int  # not finite, or inverted
     confusion_matrix: ConfusionMatrix | None
     worst_images: list[ImageErrors]
-    _sweep: Sweep = field(repr=False)
+    _thresholding: Thresholding
 
     fitness = _score("fitness")
     map = _score("map")
@@ -125,18 +121,13 @@ class Report:
         """The figures for detections filtered with `scores >= confidence`."""
         if math.isnan(confidence):
             raise ValueError("Expected `confidence` to be a number, but got NaN")
-        with engine_mode(torch.device("cpu")):
-            # In the scores' own type, as torch compares them: float32(0.7) is below 0.7.
-            rates = self._sweep.rates(self._sweep.scores.new_tensor([confidence]))
-        return OperatingPoint(confidence, *(rate[:, 0].numpy() for rate in rates))
+        return self._thresholding.at(confidence)
 
     def counts(self, confidences: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """True and false positives, (classes, confidences), at each of the rising thresholds."""
         if not (np.diff(confidences) >= 0).all():
             raise ValueError(f"Expected rising `confidences`, but got {confidences}")
-        with engine_mode(torch.device("cpu")):
-            kept, hits = self._sweep.counts(self._sweep.scores.new_tensor(confidences))
-        return hits.numpy(), kept.numpy() - hits.numpy()
+        return self._thresholding.counts(confidences)
 
     def to_rows(self) -> list[dict[str, Any]]:
         """A dict per class, ready for `pandas.DataFrame`. None stands for undefined."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_detmap.engine import errors
-from lightning_detmap.engine.confidence import protocol_rates
+from lightning_detmap.engine.confidence import Sweep, protocol_rates
 from lightning_detmap.engine.curves import precision_on_grid
 from lightning_detmap.engine.evaluation import Evaluation
 from lightning_detmap.engine.execution import engine_mode
@@ -17,7 +17,7 @@ from lightning_detmap.engine.extended import extended_summary
 from lightning_detmap.engine.primitives import nonzero
 from lightning_detmap.engine.records import Records, in_dataset_order
 from lightning_detmap.names import display_names
-from lightning_detmap.protocols import COCO
+from lightning_detmap.protocols import COCO, CONFUSION_CONFIDENCE
 from lightning_detmap.report import (
     ConfidenceCurves,
     ConfusionMatrix,
@@ -25,7 +25,7 @@ from lightning_detmap.report import (
     OperatingPoint,
     Report,
 )
-from lightning_detmap.scores import OPERATING_SCORES, fitness, score_sources
+from lightning_detmap.scores import OPERATING_SCORES, defined_mean, fitness, score_sources
 from lightning_detmap.settings import Settings, View
 
 _WORST_IMAGES = 20
@@ -95,9 +95,7 @@ class Results:
                 recall_thresholds=np.array(rules.recall_thresholds),
                 pr_curves=_host(curves.transpose(0, 1)),
                 operating_index=rules.operating_index,
-                operating_point=OperatingPoint(
-                    headline.confidence, *by_class.rates(headline.confidence)
-                ),
+                operating_point=_point(headline.confidence, *by_class.rates(headline.confidence)),
                 best_confidence=best_confidence,
                 best_f1=best_f1,
                 confidence_curves=ConfidenceCurves(
@@ -111,7 +109,7 @@ class Results:
                 bad_detections=self.bad_detections,
                 confusion_matrix=self._confusion_matrix(by_class),
                 worst_images=[ImageErrors(*row) for row in worst],
-                _sweep=sweep.cpu(),
+                _thresholding=_Thresholding(sweep.cpu()),
             )
 
     def _per_class(self, by_class: Evaluation) -> tuple[Any, Any]:
@@ -122,7 +120,9 @@ class Results:
         if not self.settings.confusion_matrix:
             return None
         cells = _host(errors.confusion_cells(by_class))
-        return ConfusionMatrix(by_class.ranking.classes.shape[0] + 1, *cells.T)
+        return ConfusionMatrix(
+            CONFUSION_CONFIDENCE, by_class.ranking.classes.shape[0] + 1, *cells.T
+        )
 
     def _refuse_bad_targets(self) -> None:
         images = self.records.images
@@ -134,6 +134,28 @@ class Results:
                 f"first in {where}. They were read with box_format={self.settings.box_format!r}: "
                 "pass the `box_format` that they have, or mend the labels."
             )
+
+
+class _Thresholding:
+    """Compares in the scores' own type, as torch does: float32(0.7) is below 0.7."""
+
+    def __init__(self, sweep: Sweep) -> None:
+        self._sweep = sweep
+
+    def at(self, confidence: float) -> OperatingPoint:
+        with engine_mode(self._sweep.scores.device):
+            rates = self._sweep.rates(self._sweep.scores.new_tensor([confidence]))
+            return _point(confidence, *(_host(rate[:, 0]) for rate in rates))
+
+    def counts(self, confidences: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        with engine_mode(self._sweep.scores.device):
+            kept, hits = self._sweep.counts(self._sweep.scores.new_tensor(confidences))
+            return _host(hits), _host(kept - hits)
+
+
+def _point(confidence: float, *per_class: np.ndarray) -> OperatingPoint:
+    precision, recall, f1 = map(defined_mean, per_class)
+    return OperatingPoint(confidence, precision, recall, f1, *per_class)
 
 
 def _result(value: float | np.ndarray) -> Tensor:

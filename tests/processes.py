@@ -8,7 +8,9 @@ import socket
 import torch
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["lightning_detmap", "tests.training", "torch._dynamo"])
+CONTEXT.set_forkserver_preload(
+    ["lightning_detmap.callbacks.checkpoint", "tests.training", "torch._dynamo"]
+)
 
 
 def free_port():

@@ -1,13 +1,18 @@
 import gc
 import io
 import os
+import subprocess
+import sys
+import threading
+import weakref
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import matplotlib
 import numpy as np
 import pytest
 import torch
-from matplotlib.figure import Figure
 from matplotlib.text import Text
 from PIL import Image
 from pytorch_lightning.loggers import MLFlowLogger, WandbLogger
@@ -16,6 +21,7 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from benchmarks.workloads import generated
 from lightning_detmap import MeanAP, MeanAPCallback, MeanAPMonitor, figures, mean_ap
+from lightning_detmap.callbacks import loggers
 from lightning_detmap.callbacks.gallery import Gallery
 from lightning_detmap.callbacks.outputs import StepOutput
 from lightning_detmap.figures.canvas import render
@@ -128,30 +134,47 @@ def test_the_gallery_keeps_and_marks_the_first_images(images, iou_type):
         np.testing.assert_allclose(marks[kind].boxes * size, [boxes[index]], atol=1e-4)
 
 
-def test_images_are_drawn_and_figures_are_freed(tmp_path):
+def test_images_are_drawn_and_nothing_is_left_running(tmp_path):
     class Shows(Replay):
         def validation_step(self, batch, batch_idx):
             return {"preds": batch[0], "images": torch.rand(len(batch[0]), 3, 300, 300)}
 
-    def alive():
-        gc.collect()
-        return sum(
-            type(thing) is not type and issubclass(type(thing), Figure)
-            for thing in gc.get_objects()
-        )
-
-    before = alive()
-    [event] = events(validate(tmp_path, Shows()).log_dir).Images("val/images")
+    threads = threading.active_count()
+    with mock.patch.object(subprocess, "Popen", wraps=started(processes := [])):
+        [event] = events(validate(tmp_path, Shows()).log_dir).Images("val/images")
     assert Image.open(io.BytesIO(event.encoded_image_string)).width == event.width > 900
-    assert alive() == before
+    assert [process.poll() is not None for process in processes] == [True]
+    assert threading.active_count() <= threads
 
 
-def test_a_failure_to_draw_ends_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr("matplotlib.axes.Axes.pcolormesh", None)
-    with pytest.warns(UserWarning, match="Could not draw val/confusion_matrix"):
-        trainer = fit(tmp_path, MeanAPCallback(), max_epochs=1)
-    assert "val/pr_curve" in events(trainer.log_dir).Tags()["images"]
-    assert os.path.exists(trainer.checkpoint_callback.best_model_path)
+def started(processes, popen=subprocess.Popen):
+    return lambda *args, **kwargs: processes.append(popen(*args, **kwargs)) or processes[-1]
+
+
+def test_figures_are_freed():
+    report = mean_ap(*IMAGES, confusion_matrix=True)
+    references = [weakref.ref(draw(report)) for draw in DRAWINGS]
+    gc.collect()
+    assert not any(reference() for reference in references)
+
+
+def test_the_drawing_process_does_not_import_torch():
+    code = "import sys, lightning_detmap.figures.worker, lightning_detmap.figures.images;"
+    assert (
+        subprocess.run([sys.executable, "-c", code + "exit('torch' in sys.modules)"]).returncode
+        == 0
+    )
+
+
+@pytest.mark.parametrize("broken", [partial(divmod, 1, 0), partial(os._exit, 1)])
+def test_a_failure_to_draw_ends_nothing(broken, tmp_path, monkeypatch):
+    def drawings(*args, original=loggers._drawings):
+        return [("broken", broken), next(original(*args))]
+
+    monkeypatch.setattr(loggers, "_drawings", drawings)
+    with pytest.warns(UserWarning, match="Could not draw val/broken"):
+        trainer = fit(tmp_path, MeanAPCallback(), max_epochs=2)
+    assert len(events(trainer.log_dir).Images("val/pr_curve")) == 2
 
 
 def test_wandb(tmp_path, monkeypatch):

@@ -1,21 +1,23 @@
 """Sends per-class scores and figures to each kind of logger. Rank 0 only."""
 
+import io
 import math
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import fsspec
 from matplotlib.figure import Figure
-from PIL.Image import Image
+from PIL import Image
 from pytorch_lightning import Trainer
 
 from lightning_detmap import figures
 from lightning_detmap.callbacks import tensorboard
 from lightning_detmap.callbacks.compat import is_a
+from lightning_detmap.callbacks.painter import Painter
 from lightning_detmap.callbacks.run import Run, optional_work
-from lightning_detmap.figures.canvas import render, to_png
 from lightning_detmap.figures.images import marked_images
 from lightning_detmap.names import kept_apart
 from lightning_detmap.protocols import CONFUSION_CONFIDENCE
@@ -33,26 +35,24 @@ def log_class_scores(trainer: Trainer, run: Run, step: int) -> None:
         logger.save()
 
 
-def log_figures(trainer: Trainer, run: Run, step: int) -> None:
+def log_figures(trainer: Trainer, run: Run, step: int, painter: Painter) -> None:
     for iou_type, report in run.reports.items():
         if not report.instances.any():
             continue
         prefix = run.metric.settings.prefix(iou_type)
         for name, draw in _drawings(run, iou_type):
             tag = f"{run.group}/{prefix}{name}"
-            with optional_work(f"draw {tag}"):
-                image = render(draw())
-                for logger in trainer.loggers:
-                    with optional_work(f"send {tag} to {type(logger).__name__}"):
-                        _log_image(trainer, logger, tag, image, step)
-        for writer in tensorboard.writers(trainer):
-            with optional_work("write TensorBoard's table and interactive curves"):
+            painter.paint(tag, draw, partial(_deliver, trainer, tag, step))
+        for logger in tensorboard.loggers(trainer):
+            with optional_work("write TensorBoard's tables and interactive curves"):
+                writer = logger.experiment
                 tensorboard.log_tables(writer, f"{run.group}/{prefix}", report, step)
                 tensorboard.log_pr_curves(writer, f"{run.group}_{prefix}pr", report, step)
 
 
 def _drawings(run: Run, iou_type: str) -> Iterator[tuple[str, Callable[[], Figure]]]:
-    report = run.reports[iou_type]
+    # The ranked detections are large, and would make the drawing process import torch.
+    report = replace(run.reports[iou_type], _thresholding=None)  # type: ignore[arg-type]
     for draw in (figures.pr_curve, figures.f1_curve, figures.ap_per_class):
         yield draw.__name__, partial(draw, report)
     if report.confusion_matrix:
@@ -65,21 +65,23 @@ def _drawings(run: Run, iou_type: str) -> Iterator[tuple[str, Callable[[], Figur
         yield "images", partial(marked_images, report, images, confidence)
 
 
-def _log_image(trainer: Trainer, logger: Any, tag: str, image: Image, step: int) -> None:
-    if is_a(logger, "TensorBoardLogger"):
-        tensorboard.log_image(logger.experiment, tag, image, step)
-    elif is_a(logger, "WandbLogger"):
-        logger.log_image(tag, [image], step)
-    elif is_a(logger, "MLFlowLogger"):
-        logger.experiment.log_image(
-            logger.run_id, image, artifact_file=f"{tag}/step_{step:08d}.png"
-        )
-    else:
-        root = logger.save_dir or trainer.default_root_dir
-        folder = logger.log_dir or f"{root}/{logger.name}/{logger.version}"
-        files, path = fsspec.url_to_fs(f"{folder}/figures/{tag}")
-        files.makedirs(path, exist_ok=True)
-        files.pipe_file(f"{path}/step_{step:08d}.png", to_png(image))
+def _deliver(trainer: Trainer, tag: str, step: int, png: bytes) -> None:
+    logger: Any
+    for logger in trainer.loggers:
+        with optional_work(f"send {tag} to {type(logger).__name__}"):
+            image, name = Image.open(io.BytesIO(png)), f"{tag}/step_{step:08d}.png"
+            if is_a(logger, "TensorBoardLogger"):
+                tensorboard.log_png(logger.experiment, tag, png, image.size, step)
+            elif is_a(logger, "WandbLogger"):
+                logger.log_image(tag, [image], step)
+            elif is_a(logger, "MLFlowLogger"):
+                logger.experiment.log_image(logger.run_id, image, artifact_file=name)
+            else:
+                root = logger.save_dir or trainer.default_root_dir
+                folder = logger.log_dir or f"{root}/{logger.name}/{logger.version}"
+                files, path = fsspec.url_to_fs(f"{folder}/figures/{name}")
+                files.makedirs(path.rpartition("/")[0], exist_ok=True)
+                files.pipe_file(path, png)
 
 
 def _mlflow_key(key: str, label: int) -> str:

@@ -12,6 +12,7 @@ from pytorch_lightning import LightningModule, Trainer
 from lightning_detmap.callbacks import compat, loggers, tensorboard
 from lightning_detmap.callbacks.hints import hints
 from lightning_detmap.callbacks.outputs import read_output
+from lightning_detmap.callbacks.painter import Painter
 from lightning_detmap.callbacks.record import (
     RECORD_KEY,
     RECORD_VERSION,
@@ -63,6 +64,7 @@ class MeanAPMonitor(compat.AnyCallback):
         self._record: Record | None = None  # of the weights that the model has now
         self._runs: list[Run] = []
         self._failure: str | None = None
+        self._painter = Painter()
         self._validations = 0
         self._said: set[str] = set()
         self._class_keys: set[str] = set()
@@ -84,6 +86,7 @@ class MeanAPMonitor(compat.AnyCallback):
         self._record, self._runs, self._declared_hparams = None, [], False
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._painter.finish()
         # By now every progress bar has closed.
         if not trainer.is_global_zero:
             return
@@ -110,6 +113,8 @@ class MeanAPMonitor(compat.AnyCallback):
         ]
         if sum(run.order.pin() for run in self._runs):
             compat.restart_loaders(trainer)
+        if self._draws(trainer):
+            self._painter.warm_up()
 
     def on_validation_batch_end(
         self,
@@ -156,7 +161,7 @@ class MeanAPMonitor(compat.AnyCallback):
         for run in self._runs:
             loggers.log_class_scores(trainer, run, step)
             if run.gallery:
-                loggers.log_figures(trainer, run, step)
+                loggers.log_figures(trainer, run, step, self._painter)
         if _is_training(trainer) and (best := _fitness(self.best_record)) > -math.inf:
             with optional_work("write the best fitness to TensorBoard"):
                 tensorboard.log_best_fitness(trainer, best, step, not self._declared_hparams)
@@ -188,6 +193,7 @@ class MeanAPMonitor(compat.AnyCallback):
     ) -> None:
         self._unpin()
         super().on_exception(trainer, pl_module, exception)
+        self._painter.finish()
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]

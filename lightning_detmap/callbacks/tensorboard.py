@@ -4,14 +4,12 @@ import re
 from typing import Any
 
 import numpy as np
-from PIL.Image import Image
 from pytorch_lightning import Trainer
 from tabulate import tabulate
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard.summary import hparams
 
 from lightning_detmap.callbacks.compat import is_a
-from lightning_detmap.figures.canvas import to_png
 from lightning_detmap.report import Report
 from lightning_detmap.table import class_table
 
@@ -24,15 +22,9 @@ def loggers(trainer: Trainer) -> list[Any]:
     return [logger for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
 
 
-def writers(trainer: Trainer) -> list[Any]:
-    return [logger.experiment for logger in loggers(trainer)]
-
-
-def log_image(writer: Any, tag: str, image: Image, step: int) -> None:
-    # `add_image` would take longer to convert and compress the figure than it took to draw.
-    picture = Summary.Image(
-        height=image.height, width=image.width, colorspace=3, encoded_image_string=to_png(image)
-    )
+def log_png(writer: Any, tag: str, png: bytes, size: tuple[int, int], step: int) -> None:
+    # `add_image` would decode it and compress it again.
+    picture = Summary.Image(width=size[0], height=size[1], colorspace=3, encoded_image_string=png)
     summary = Summary(value=[Summary.Value(tag=tag, image=picture)])
     writer._get_file_writer().add_summary(summary, step)
 

@@ -1,12 +1,13 @@
 """Precision-recall curves and their AP. Precision only peaks at hits, so only hits are visited."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_detmap.engine.lanes import Lanes
-from lightning_detmap.engine.primitives import lookup, nonzero, offsets, owners, positions, take
+from lightning_detmap.engine.primitives import lookup, nonzero, offsets, owners, take
 from lightning_detmap.engine.ranking import Ranking
 from lightning_detmap.protocols import Protocol
 
@@ -49,7 +50,33 @@ class Curves:
         return lookup(torch.cat([values.new_zeros(1), values]), index)
 
 
+class _Tallies(NamedTuple):
+    matches: Tensor  # as in `Curves`
+    cell: Tensor  # (hits,) as in `Curves`
+    counted: Tensor  # (hits,) counted detections up to each, over all curves
+    hits_before: Tensor  # (thresholds, classes + 1) over all curves, where each curve starts
+    counted_before: Tensor  # (thresholds, classes + 1)
+
+
 def trace_curves(ranking: Ranking, lanes: Lanes, size_range: int) -> Curves:
+    matches, cell, counted, hits_before, counted_before = _count(ranking, lanes, size_range)
+    found, end = hits_before.diff(), cell.shape[0] - hits_before[:, :-1]
+
+    def backwards(per_curve: Tensor) -> Tensor:
+        return per_curve.flatten().flip(0)
+
+    curve = owners(backwards(found).int())
+    counted -= take(backwards(counted_before[:, :-1]), curve)
+    index = torch.arange(cell.shape[0], dtype=torch.float64, device=cell.device)
+    precision = take(backwards(end).double(), curve).sub_(index).div_(counted)
+    # Lifting each curve above the one before makes one running maximum start afresh in each.
+    lifted = index.copy_(curve).mul_(2).add_(precision)
+    envelope = take(precision, lifted.cummax(0).indices)
+    targets = ranking.targets[size_range]
+    return Curves(targets, end, found, counted_before.diff(), envelope, cell, matches)
+
+
+def _count(ranking: Ranking, lanes: Lanes, size_range: int) -> _Tallies:
     inside = (ranking.ranges >> size_range).bitwise_and_(1)
     inside_before = offsets(inside, torch.int32)
     # A detection counts if it is inside the range, except that a hit always does, and one that
@@ -60,30 +87,16 @@ def trace_curves(ranking: Ranking, lanes: Lanes, size_range: int) -> Curves:
     matches = nonzero((hit | left_out).bool().any(1))
     hit, left_out, match_inside = (take(cells, matches) for cells in (hit, left_out, match_inside))
     place = take(ranking.matched, matches)
-    change = lanes.unpack(hit * (1 - match_inside)).sub_(lanes.unpack(left_out))
-    change_before = offsets(change.flatten(), torch.int32)
-
-    row_starts = positions(change)[:, None] * place.shape[0]
-    edges = row_starts + torch.searchsorted(place, ranking.starts)  # (thresholds, classes + 1)
-    counted_before = lookup(change_before, edges) + take(inside_before, ranking.starts)
-    counted = change_before[1:].view(change.shape).add_(take(inside_before[1:], place))
-
     cell = nonzero(lanes.unpack(hit).bool())
-    hits_before = torch.searchsorted(cell, edges)
-    found, end = hits_before.diff(), cell.shape[0] - hits_before[:, :-1]
+    changes = lanes.unpack(hit * (1 - match_inside)).sub_(lanes.unpack(left_out))
+    shape, changes = changes.shape, offsets(changes.flatten(), torch.int32)
 
-    def backwards(per_curve: Tensor) -> Tensor:
-        return per_curve.flatten().flip(0)
-
-    cell, curve = cell.flip(0), owners(backwards(found))
-    so_far = take(counted.flatten(), cell).sub_(take(backwards(counted_before[:, :-1]), curve))
-    index = torch.arange(cell.shape[0], dtype=torch.float64, device=cell.device)
-    precision = take(backwards(end).double(), curve).sub_(index).div_(so_far)
-    # Lifting each curve above the one before makes one running maximum start afresh in each.
-    lifted = index.copy_(curve).mul_(2).add_(precision)
-    envelope = take(precision, lifted.cummax(0).indices)
-    targets = ranking.targets[size_range]
-    return Curves(targets, end, found, counted_before.diff(), envelope, cell, matches)
+    row_starts = torch.arange(shape[0], device=place.device)[:, None] * shape[1]
+    edges = row_starts + torch.searchsorted(place, ranking.starts)
+    counted_before = lookup(changes, edges) + take(inside_before, ranking.starts)
+    counted = changes[1:].view(shape).add_(take(inside_before[1:], place)).flatten()
+    hits_before, cell = torch.searchsorted(cell, edges), cell.flip(0)
+    return _Tallies(matches, cell, take(counted, cell), hits_before, counted_before)
 
 
 def precision_on_grid(curves: Curves, rules: Protocol) -> Tensor:

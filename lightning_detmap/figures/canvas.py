@@ -75,7 +75,7 @@ def render(figure: Figure) -> Image.Image:
 
 def to_png(image: Image.Image) -> bytes:
     buffer = io.BytesIO()
-    image.save(buffer, "png", compress_level=1)
+    image.save(buffer, "png", compress_level=4)
     return buffer.getvalue()
 
 

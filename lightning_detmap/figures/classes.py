@@ -7,7 +7,6 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 
 from lightning_detmap.figures.canvas import BLUE, add_axes, canvas
-from lightning_detmap.protocols import CONFUSION_CONFIDENCE
 from lightning_detmap.report import ConfusionMatrix, Report
 
 _MOST_CLASSES = 80
@@ -88,11 +87,9 @@ def confusion_matrix(report: Report) -> Figure:
             labels=["1%", "10%", "25%", "50%", "100%"],
         )
         bar.ax.set_ylim(0, 1)
-        classes = report.confusion_matrix.size - 1
+        classes, lowest = report.confusion_matrix.size - 1, report.confusion_matrix.confidence
         scope = "" if classes <= _MOST_CLASSES else f", {len(shown)} most confused of {classes}"
-        axes.set_title(
-            f"Confusion matrix{scope}\nScore > {CONFUSION_CONFIDENCE}, shaded by share of row"
-        )
+        axes.set_title(f"Confusion matrix{scope}\nScore > {lowest}, shaded by share of row")
         middle, (across, down) = margin + side / 2, figure.get_size_inches()
         figure.text(middle / across, 0.08 / down, "Predicted", ha="center", size=12)
         figure.text(0.08 / across, middle / down, "Actual", va="center", rotation=90, size=12)

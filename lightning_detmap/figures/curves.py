@@ -45,13 +45,16 @@ def f1_curve(report: Report) -> Figure:
         )
         if defined.any():
             _draw_faint(axes, confidence, f1[defined], label="F1 by class")
-            for values, name, value, colour, width in [
-                (precision, "Precision", point.precision, BLUE, 1.8),
-                (recall, "Recall", point.recall, ORANGE, 1.8),
-                (f1, "F1", point.f1, "black", 3),
+            precision, recall, f1 = (curve[defined].mean(0) for curve in (precision, recall, f1))
+            # Past its peak, precision falls only because classes run out of detections.
+            last_peak = confidence[precision == precision.max()][-1]
+            precision[confidence > np.fmax(last_peak, point.confidence)] = np.nan
+            for values, label, colour, width in [
+                (precision, f"Precision {point.precision:.3f}", BLUE, 1.8),
+                (recall, f"Recall {point.recall:.3f}", ORANGE, 1.8),
+                (f1, f"F1 {point.f1:.3f}", "black", 3),
             ]:
-                label = f"{name} {value:.3f}"
-                axes.plot(confidence, values[defined].mean(0), color=colour, lw=width, label=label)
+                axes.plot(confidence, values, color=colour, lw=width, label=label)
             axes.axvline(point.confidence, color=RED, ls="--", label="Threshold")
             axes.plot(point.confidence, point.f1, "o", color=RED)
             _legend(axes, None)
