@@ -15,7 +15,7 @@ from tabulate import tabulate
 from torch.utils.data import DataLoader
 
 from benchmarks import evaluators
-from benchmarks.timing import quiet, race
+from benchmarks.timing import DEVICE, quiet, race
 from benchmarks.workloads import HEIGHT, WIDTH, Workload, generated
 from lightning_detmap import MeanAP, MeanAPCallback, figures
 from lightning_detmap.figures.canvas import render, to_png
@@ -96,7 +96,7 @@ def time_interfaces(work: Workload, repeats: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--device", default=DEVICE)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()

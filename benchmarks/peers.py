@@ -12,7 +12,7 @@ import numpy as np
 from tabulate import tabulate
 
 from benchmarks import evaluators
-from benchmarks.timing import race
+from benchmarks.timing import DEVICE, race
 from benchmarks.workloads import Workload, generated, voc, with_masks
 
 CASES: dict[str, Callable[[int], Workload]] = {
@@ -63,7 +63,7 @@ def run_case(name: str, device: str, seed: int, repeats: int) -> dict[str, objec
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--device", default=DEVICE)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--repeats", type=int, default=7)
     args = parser.parse_args()

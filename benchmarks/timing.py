@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
 
 class Timing(NamedTuple):
     ms: float

@@ -10,7 +10,7 @@ import torch
 from tabulate import tabulate
 
 from benchmarks.interfaces import updated
-from benchmarks.timing import race
+from benchmarks.timing import DEVICE, race
 from benchmarks.workloads import Workload, generated
 
 os.environ["YOLO_OFFLINE"] = "true"  # or the import looks for a network
@@ -39,7 +39,7 @@ def ours(work: Workload, protocol: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--device", default=DEVICE)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     rows = []

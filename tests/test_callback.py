@@ -65,7 +65,7 @@ def test_the_whole_job_under_either_package(package, tmp_path):
     assert {"val/map", "val/precision", "val/recall", "val/f1", "test_ap/cat"} <= {*tags}
     assert "val/map_large" not in tags
     assert all(event.value >= 0 for tag in tags for event in logged.Scalars(tag))
-    assert logged.Scalars("val/best_fitness")[-1].value == 1
+    assert logged.Scalars("best/fitness")[-1].value == 1
 
 
 @pytest.mark.parametrize(

@@ -247,3 +247,10 @@ def test_unreadable_and_newer_files_are_refused(tmp_path):
 def test_two_of_our_callbacks_are_refused(tmp_path):
     with pytest.raises(RuntimeError, match="more than one"):
         make_trainer(tmp_path, MeanAPMonitor(), ours())
+
+
+def test_a_remote_folder(tmp_path):
+    first, second = (ours(dirpath=f"memory://{tmp_path.name}") for _ in range(2))
+    fit(tmp_path, first, max_epochs=3)
+    fit(tmp_path, second, ckpt_path=first.last_model_path, model=Peaked(9))
+    assert read_record(second.best_model_path)["epoch"] == 1

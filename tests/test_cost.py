@@ -88,6 +88,18 @@ def test_an_update_never_reads_from_the_device():
     assert metric.update_count == 1
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_an_update_never_waits_for_the_gpu():
+    images = [convert(add_masks(side), torch.Tensor.cuda) for side in random_images(0)]
+    metric = MeanAP(iou_type=("bbox", "segm"))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        metric.update(*images)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert metric.metric_state["records"].is_cuda
+
+
 def test_forward_does_not_slow_down_over_an_epoch():
     metric, images = MeanAP(), random_images(0)
     work = []

@@ -26,7 +26,7 @@ from lightning_detmap.callbacks.gallery import Gallery
 from lightning_detmap.callbacks.outputs import StepOutput
 from lightning_detmap.figures.canvas import render
 from tests.scenes import add_masks, pred, random_images, target
-from tests.training import Peaked, Replay, events, fit, loader, make_trainer
+from tests.training import Peaked, Replay, events, fit, loader, make_trainer, train_loader
 
 NAMES = ["$5_$10", "__background__", "a|b", "<b>x</b>", "same", "same", "猫", "狗", "../up"]
 IMAGES = random_images(0, images=20, labels=range(len(NAMES)))
@@ -100,10 +100,14 @@ def test_the_best_fitness_reaches_hparams(tmp_path):
             super().__init__()
             self.save_hyperparameters()
 
-    for model, tag in [(Tuned(), "hp_metric"), (Peaked(), "val/best_fitness")]:
-        logged = events(fit(tmp_path, MeanAPCallback(figures_every=0), model=model).log_dir)
-        assert tag.encode() in logged.PluginTagToContent("hparams")["_hparams_/experiment"]
-        assert logged.Scalars(tag)[-1].value == 1
+    trainer = fit(tmp_path, MeanAPCallback(figures_every=0), model=Tuned())
+    trainer.test(trainer.lightning_module, train_loader(1), verbose=False)
+    logged = events(trainer.log_dir)
+    declared = logged.PluginTagToContent("hparams")
+    assert b"best/fitness" in declared["_hparams_/experiment"]
+    assert b"size" in declared["_hparams_/session_start_info"]
+    assert logged.Scalars("best/fitness")[-1].value == 1
+    assert "hp_metric" not in logged.Tags()["scalars"]
 
 
 PICTURE = torch.linspace(0, 1, 60).expand(3, 40, 60)

@@ -73,9 +73,8 @@ class MeanAPMonitor(compat.AnyCallback):
     @property
     def report(self) -> Report | None:
         """The latest report of the deciding loader, for the first IoU type."""
-        return (
-            self.reports[self._deciding_loader][self.metric.iou_type[0]] if self.reports else None
-        )
+        latest = self.reports[: self._deciding_loader + 1]  # a test may have fewer loaders
+        return latest[-1][self.metric.iou_type[0]] if latest else None
 
     @property
     def state_key(self) -> str:
@@ -84,6 +83,8 @@ class MeanAPMonitor(compat.AnyCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         self._record, self._runs, self._declared_hparams = None, [], False
+        if stage == "fit":
+            tensorboard.drop_placeholder_metric(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._painter.finish()
@@ -93,7 +94,9 @@ class MeanAPMonitor(compat.AnyCallback):
         if stage != "fit":
             for run in self._runs:
                 _print_tables(run.group, {kind: one.summary() for kind, one in run.reports.items()})
-        elif best := self.best_record:
+            return
+        self._declare_hparams(trainer)
+        if best := self.best_record:
             _print_tables(
                 f"Best epoch {best['epoch']}, step {best['global_step']}", best["reports"]
             )
@@ -162,10 +165,10 @@ class MeanAPMonitor(compat.AnyCallback):
             loggers.log_class_scores(trainer, run, step)
             if run.gallery:
                 loggers.log_figures(trainer, run, step, self._painter)
-        if _is_training(trainer) and (best := _fitness(self.best_record)) > -math.inf:
-            with optional_work("write the best fitness to TensorBoard"):
-                tensorboard.log_best_fitness(trainer, best, step, not self._declared_hparams)
-            self._declared_hparams = True
+        if _is_training(trainer):
+            self._declare_hparams(trainer)
+            if self.best_record:
+                tensorboard.log_best(trainer, self.best_record, step)
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.on_validation_start(trainer, pl_module)
@@ -247,6 +250,13 @@ class MeanAPMonitor(compat.AnyCallback):
         if trainer.sanity_checking or compat.is_trial(trainer):
             return False
         return not _is_training(trainer) or self._validations % self.figures_every == 0
+
+    def _declare_hparams(self, trainer: Trainer) -> None:
+        """Late, so that a declaration of the user's own comes first."""
+        if not self._declared_hparams:
+            self._declared_hparams = True
+            with optional_work("fill TensorBoard's HParams tab"):
+                tensorboard.declare_hparams(trainer)
 
     def _unpin(self) -> None:
         for run in self._runs:

@@ -10,10 +10,11 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard.summary import hparams
 
 from lightning_detmap.callbacks.compat import is_a
+from lightning_detmap.callbacks.record import Record
 from lightning_detmap.report import Report
 from lightning_detmap.table import class_table
 
-BEST_FITNESS = "val/best_fitness"
+_HEADLINE = ("fitness", "map", "map_50")
 _PR_POINTS = 101
 _MOST_PR_CURVES = 100
 
@@ -53,19 +54,27 @@ def log_pr_curves(writer: Any, group: str, report: Report, step: int) -> None:
         writer.add_pr_curve_raw(tag, *counts, precision, recall, step, _PR_POINTS)
 
 
-def log_best_fitness(trainer: Trainer, fitness: float, step: int, declare: bool) -> None:
-    """The HParams tab shows the last value of each metric that the run first declared."""
+def drop_placeholder_metric(trainer: Trainer) -> None:
+    """Lightning would fill the HParams tab with `hp_metric` = -1, again at each `test`."""
     for logger in loggers(trainer):
-        metrics = {BEST_FITNESS: fitness}
-        # Lightning has declared `hp_metric`, as -1, for a model with hyperparameters.
-        if logger.hparams and logger._default_hp_metric:
-            if "hp_metric" not in trainer.callback_metrics:
-                metrics["hp_metric"] = fitness
-        elif declare:
-            for summary in hparams(_flat_hparams(logger), metrics):
-                logger.experiment._get_file_writer().add_summary(summary, step)
-        for tag, value in metrics.items():
-            logger.experiment.add_scalar(tag, value, step)
+        logger._default_hp_metric = False
+
+
+def declare_hparams(trainer: Trainer) -> None:
+    """The HParams tab shows the last value of each metric that a run first declared."""
+    own = ["hp_metric"] if "hp_metric" in trainer.callback_metrics else []
+    metrics = dict.fromkeys([f"best/{name}" for name in _HEADLINE] + own, 0)
+    for logger in loggers(trainer):
+        for summary in hparams(_flat_hparams(logger), metrics):
+            logger.experiment._get_file_writer().add_summary(summary)
+
+
+def log_best(trainer: Trainer, record: Record, step: int) -> None:
+    """Groups are sorted by name, so "best" opens the page."""
+    for name in _HEADLINE:
+        values = [report["scores"][name] for report in record["reports"].values()]
+        for logger in loggers(trainer) if None not in values else ():
+            logger.experiment.add_scalar(f"best/{name}", sum(values) / len(values), step)
 
 
 def _flat_hparams(logger: Any) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Figures that neither read nor change the user's matplotlib settings, and class names as text."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -49,15 +49,26 @@ def _style(fonts: Sequence[str] = ()) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def canvas(report: Report, width: float, height: float) -> Iterator[tuple[Figure, list[str]]]:
-    """A figure of this many inches, and for each class a short, distinct name that it can show."""
-    fonts, missing = _fonts_for(frozenset("".join(map(printable, report.names))))
+def short_names(report: Report) -> list[str]:
+    """For each class, a short and distinct name that the installed fonts can show."""
+    _, missing = _fonts_for(_characters(report))
     names = [_shorten(_spell_out(printable(name), missing)) for name in report.names]
-    with _style(fonts):
+    return kept_apart(names, report.classes.tolist())
+
+
+def inches(texts: Iterable[str], points: float) -> float:
+    """About the width of the widest text. TensorBoard shrinks figures, so margins must be tight."""
+    ems = (sum(map(_ems, text)) for text in texts)
+    return (max(ems, default=0) + 0.5) * points / 72
+
+
+@contextmanager
+def canvas(report: Report, width: float, height: float) -> Iterator[Figure]:
+    """A figure of this many inches, with fonts for the report's class names."""
+    with _style(_fonts_for(_characters(report))[0]):
         figure = NotebookFigure(figsize=(width, height))
         FigureCanvasAgg(figure)
-        yield figure, kept_apart(names, report.classes.tolist())
+        yield figure
 
 
 def add_axes(figure: Figure, left: float, bottom: float, width: float, height: float) -> Axes:
@@ -77,6 +88,14 @@ def to_png(image: Image.Image) -> bytes:
     buffer = io.BytesIO()
     image.save(buffer, "png", compress_level=4)
     return buffer.getvalue()
+
+
+def _ems(char: str) -> float:
+    return 0.78 if char.isupper() else 0.6 if char.islower() or char.isascii() else 1
+
+
+def _characters(report: Report) -> frozenset[str]:
+    return frozenset("".join(map(printable, report.names)))
 
 
 def _shorten(name: str) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 
-from lightning_detmap.figures.canvas import BLUE, add_axes, canvas
+from lightning_detmap.figures.canvas import BLUE, add_axes, canvas, inches, short_names
 from lightning_detmap.report import ConfusionMatrix, Report
 
 _MOST_CLASSES = 80
@@ -30,11 +30,14 @@ def ap_per_class(report: Report) -> Figure:
         panels = np.array_split(ranked, max(1, math.ceil(total / _ROWS_PER_PANEL)))
         titles = ["AP by class", ""]
     rows = max(1, len(panels[0]))
-    pitch, width = (0.36, 8.4) if rows <= 12 else (0.22, 8.4 if len(panels) == 1 else 6)
+    names = short_names(report)
+    labels = {i: f"{names[i]} [{report.instances[i]}]  {ap[i]:.2f}" for i in np.concatenate(panels)}
+    pitch, margin = 0.36 if rows <= 12 else 0.22, inches(labels.values(), 10) + 0.1
+    width = margin + (4 if len(panels) == 1 else 2.7)
     iou = report.iou_thresholds[report.operating_index]
-    with canvas(report, width * len(panels), pitch * rows + 1.05) as (figure, names):
+    with canvas(report, width * len(panels), pitch * rows + 1.2) as figure:
         for i, (classes, title) in enumerate(zip(panels, titles, strict=False)):
-            axes = add_axes(figure, width * i + 2.9, 0.65, width - 3.6, pitch * rows)
+            axes = add_axes(figure, width * i + margin, 0.8, width - margin - 0.2, pitch * rows)
             axes.set(title=title, xlim=(0, 1), ylim=(rows - 0.5, -0.5), yticks=[])
             axes.set_xticks([0, 0.25, 0.5, 0.75, 1], ["0", "0.25", "0.5", "0.75", "1"])
             axes.grid()
@@ -45,10 +48,9 @@ def ap_per_class(report: Report) -> Figure:
                 ]
                 axes.add_collection(PolyCollection(bars, color=colour, lw=0, zorder=2))
             for y, index in enumerate(classes):
-                label = f"{names[index]} [{report.instances[index]}]  {ap[index]:.2f}"
-                axes.text(-0.02, y, label, ha="right", va="center", size=10)
-        note = f"Class [targets], AP.  Dark: mean over IoU thresholds.  Light: at IoU {iou:g}."
-        figure.text(0.5, 0.12 / figure.get_figheight(), note, ha="center")
+                axes.text(-0.02, y, labels[index], ha="right", va="center", size=10)
+        note = f"Class [targets], AP\nDark: over all IoU thresholds. Light: at {iou:g}."
+        figure.text(0.5, 0.08 / figure.get_figheight(), note, ha="center", size=10)
     return figure
 
 
@@ -58,12 +60,12 @@ def confusion_matrix(report: Report) -> Figure:
         raise ValueError("This report has no confusion matrix: use `MeanAP(confusion_matrix=True)`")
     shown, counts, totals = _most_confused(report.confusion_matrix)
     size = len(counts)
-    side = min(11.3, max(4.6, 0.24 * size))
+    side = min(11.3, max(3.6, 0.5 * min(size, _MOST_NUMBERED), 0.24 * size))
     points = min(11, 0.82 * 72 * side / size)
-    longest = max([10, *(min(24, len(report.names[index])) for index in shown)])
-    margin = 0.55 + 0.0088 * points * longest
-    with canvas(report, margin + side + 1.1, margin + side + 0.75) as (figure, names):
-        labels = [*(names[index] for index in shown), "(background)"]
+    names = short_names(report)
+    labels = [*(names[index] for index in shown), "(background)"]
+    margin = 0.35 + inches(labels, points)
+    with canvas(report, margin + side + 1.1, margin + side + 0.75) as figure:
         share = counts / np.maximum(totals, 1)[:, None]
         axes = add_axes(figure, margin, margin, side, side)
         axes.set(xlim=(0, size), ylim=(size, 0), xticks=[], yticks=[])
@@ -79,7 +81,12 @@ def confusion_matrix(report: Report) -> Figure:
             axes.text(i + 0.5, size + gap, label, ha="center", va="top", size=points, rotation=90)
         for row, column in np.argwhere(counts) if size <= _MOST_NUMBERED else ():
             colour = "white" if share[row, column] > 0.35 else "black"
-            style = {"size": min(12, 110 / size), "color": colour, "ha": "center", "va": "center"}
+            style = {
+                "size": min(12, 22 * side / size),
+                "color": colour,
+                "ha": "center",
+                "va": "center",
+            }
             axes.text(column + 0.5, row + 0.5, str(counts[row, column]), style)
         bar = figure.colorbar(mesh, cax=add_axes(figure, margin + side + 0.15, margin, 0.16, side))
         bar.set_ticks(

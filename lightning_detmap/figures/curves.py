@@ -8,7 +8,16 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
-from lightning_detmap.figures.canvas import BLUE, GREY, ORANGE, RED, add_axes, canvas
+from lightning_detmap.figures.canvas import (
+    BLUE,
+    GREY,
+    ORANGE,
+    RED,
+    add_axes,
+    canvas,
+    inches,
+    short_names,
+)
 from lightning_detmap.report import Report
 
 _NAMED = 10
@@ -19,9 +28,10 @@ _WORST_COLOURS = ["#e8890c", "#d62f2f", "#8c564b", "#e377c2", "#5f6368"]
 
 def pr_curve(report: Report) -> Figure:
     """Each class's curve at IoU 0.5, and the mean curve at every IoU threshold."""
-    with canvas(report, 8.4, 9) as (figure, names):
-        by_class = add_axes(figure, 0.7, 4.7, 4.6, 3.9)
-        by_threshold = add_axes(figure, 0.7, 0.55, 4.6, 3.1)
+    names = short_names(report)
+    with canvas(report, 5.45 + inches([*names, "1000 others"], 11), 7.7) as figure:
+        by_class = add_axes(figure, 0.7, 4.1, 3.7, 3.2)
+        by_threshold = add_axes(figure, 0.7, 0.55, 3.7, 2.6)
         iou = report.iou_thresholds[report.operating_index]
         _frame(by_class, f"Classes at IoU {iou:g}", "Recall", "Precision")
         _frame(by_threshold, "Mean of classes by IoU threshold", "Recall", "Precision")
@@ -35,8 +45,8 @@ def f1_curve(report: Report) -> Figure:
     """Mean F1, precision and recall against confidence, with the chosen threshold marked."""
     confidence, precision, recall, f1 = report.confidence_curves
     point, defined = report.operating_point, report.instances > 0
-    with canvas(report, 8.4, 5.4) as (figure, _):
-        axes = add_axes(figure, 0.7, 0.55, 5.6, 4.4)
+    with canvas(report, 6.3, 4.3) as figure:
+        axes = add_axes(figure, 0.7, 0.55, 3.8, 3.35)
         title = "Nothing found at any confidence"
         if not math.isnan(point.confidence):
             title = f"F1 {point.f1:.3f} at confidence {point.confidence:.3g}"
@@ -112,5 +122,12 @@ def _frame(axes: Axes, title: str, x: str, y: str, span: tuple[float, float] = (
 
 def _legend(axes: Axes, title: str | None) -> None:
     axes.legend(
-        title=title, loc="upper left", bbox_to_anchor=(1, 1.02), alignment="left", handlelength=1.2
+        title=title,
+        loc="upper left",
+        bbox_to_anchor=(1, 1.02),
+        alignment="left",
+        handlelength=1.2,
+        handletextpad=0.5,
+        labelspacing=0.35,
+        borderaxespad=0.2,
     )

@@ -10,7 +10,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from lightning_detmap.figures.canvas import add_axes, canvas
+from lightning_detmap.figures.canvas import add_axes, canvas, short_names
 from lightning_detmap.report import Report
 
 PANEL_PIXELS = 480
@@ -39,8 +39,8 @@ def marked_images(report: Report, images: Sequence[MarkedImage], confidence: flo
     columns, rows = 2, math.ceil(len(images) / 2)
     width = PANEL_PIXELS / 100 + 0.1
     height = max(image.pixels.shape[0] for image in images) / 100 + 0.38
-    with canvas(report, columns * width + 0.1, rows * height + 0.5) as (figure, names):
-        name_of = dict(zip(report.classes.tolist(), names, strict=True))
+    with canvas(report, columns * width + 0.1, rows * height + 0.5) as figure:
+        name_of = dict(zip(report.classes.tolist(), short_names(report), strict=True))
         for i, image in enumerate(images):
             down, across = np.array(image.pixels.shape[:2]) / 100
             top = 0.5 + (rows - i // columns) * height - 0.33
@@ -70,7 +70,9 @@ def _draw_marks(axes: Axes, image: MarkedImage, name_of: dict[int, str]) -> None
         for i in first[: 0 if kind == "found" else _CAPTIONS]:
             caption = name_of[labels[i]] + ("" if scores is None else f" {scores[i]:.2f}")
             # Misses are captioned at the bottom, clear of a false positive on the same object.
-            x, y = boxes[i, [0, 3] if scores is None else [0, 1]].clip(0.002, [0.85, 0.96])
+            left, top, right, bottom = boxes[i].clip(0.002, 0.998)
+            x, side = (left, "left") if left < 0.7 else (right, "right")
+            y = bottom if scores is None else top
             backing = {"fc": colour, "lw": 0, "pad": 1, "alpha": 0.85}
             place = "bottom" if scores is None or y > 0.05 else "top"
-            axes.text(x, y, caption, size=8, va=place, bbox=backing, clip_on=True)
+            axes.text(x, y, caption, size=8, ha=side, va=place, bbox=backing, clip_on=True)

@@ -1,0 +1,36 @@
+# Each target sets up .venv first. To use an environment that is ready: make test PYTHON=python3
+ifeq ($(origin PYTHON), command line)
+needs =
+else
+PYTHON = .venv/bin/python
+needs = .venv/$(1).installed
+endif
+
+.PHONY: demo test lint benchmark gpu
+
+demo: $(call needs,examples)
+	$(PYTHON) examples/quickstart.py $(ARGS)
+
+test: $(call needs,test)
+	$(PYTHON) -m pytest -q -n 2 $(ARGS)
+
+lint: $(call needs,test)
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+
+benchmark: $(call needs,benchmark)
+	$(PYTHON) -m benchmarks.peers
+	$(PYTHON) -m benchmarks.yolo
+	$(PYTHON) -m benchmarks.interfaces
+	$(PYTHON) -m benchmarks.memory
+
+# The tests and benchmarks use CUDA and NCCL wherever they find them.
+gpu: $(call needs,benchmark) test benchmark
+	$(PYTHON) -m benchmarks.phases 100-detections
+	$(PYTHON) -m benchmarks.phases masks
+
+.venv/%.installed: pyproject.toml
+	test -d .venv || python3 -m venv .venv
+	.venv/bin/python -m pip install -e ".[$*]"
+	touch $@
