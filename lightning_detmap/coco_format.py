@@ -102,18 +102,21 @@ def _load(path: str | PathLike[str]) -> Any:
 def _image(
     rows: list[Annotation], image: Annotation, iou_types: Sequence[str], scored: bool
 ) -> dict[str, Tensor]:
-    def column(values: list[Any]) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32)
+    def column(key: str, values: list[Any]) -> Tensor:
+        try:
+            return torch.tensor(values, dtype=torch.float32)
+        except (TypeError, ValueError):
+            raise ValueError(f"a {key!r} of image {image['id']!r} is not numeric") from None
 
     labels = [row["category_id"] for row in rows]
     if any(not isinstance(label, int | float) or label % 1 for label in labels):
         raise ValueError(f"image {image['id']!r} has category ids that are no integers: {labels}")
     fields = {"labels": torch.tensor([*map(int, labels)], dtype=torch.int64)}
     if scored:
-        fields["scores"] = column([row["score"] for row in rows])
+        fields["scores"] = column("score", [row["score"] for row in rows])
     else:
-        fields["iscrowd"] = column([row.get("iscrowd") or 0 for row in rows]).int()
-        fields["area"] = column([row.get("area") or 0 for row in rows])
+        fields["iscrowd"] = column("iscrowd", [row.get("iscrowd") or 0 for row in rows]).int()
+        fields["area"] = column("area", [row.get("area") or 0 for row in rows])
     if "bbox" in iou_types:
         boxes = [
             row["bbox"]
@@ -123,7 +126,7 @@ def _image(
         ]
         if any(len(box) != 4 for box in boxes):
             raise ValueError(f"image {image['id']!r} has a 'bbox' that is not four numbers")
-        fields["boxes"] = column(boxes).view(-1, 4)
+        fields["boxes"] = column("bbox", boxes).view(-1, 4)
     if "segm" in iou_types:
         masks = [_mask_tools().decode(_rle(row, image)) for row in rows]
         fields["masks"] = torch.from_numpy(np.array(masks, dtype=np.uint8))

@@ -25,7 +25,8 @@ class Source(NamedTuple):
             if part.ndim != 1 and part.numel():
                 raise self._wrong_shape(image, "labels", "(n,)", part)
             if has_fractions(part):
-                raise ValueError(f"Expected {self.name}[{image}]['labels'] to be whole, not {part}")
+                odd = part[part.frac() != 0][0]
+                raise ValueError(f"Expected {self.name}[{image}]['labels'] to be whole, not {odd}")
         return _join(parts, "labels"), [part.numel() for part in parts]
 
     def column(self, key: str, counts: list[int], optional: bool) -> Tensor:

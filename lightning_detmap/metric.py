@@ -16,13 +16,13 @@ from lightning_detmap import coco_format
 from lightning_detmap.distributed import gather_bytes
 from lightning_detmap.engine.batch import Batch
 from lightning_detmap.engine.execution import engine_mode, working_device
-from lightning_detmap.engine.recording import record
+from lightning_detmap.engine.recording import match_batches
 from lightning_detmap.engine.records import Records, interleave_records
 from lightning_detmap.engine.tally import Tally
 from lightning_detmap.fields import Images
 from lightning_detmap.inputs import SampleIds, read_batch
 from lightning_detmap.names import ClassNames, read_class_names
-from lightning_detmap.report import Report
+from lightning_detmap.report import Report, bad_detections_warning
 from lightning_detmap.results import Results
 from lightning_detmap.scores import DEFAULT_FITNESS, check_fitness_weights
 from lightning_detmap.serialization import pack_records, unpack_records
@@ -72,6 +72,7 @@ class MeanAP(Metric):
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
     warn_on_many_detections = True
+    _silent = False
     _computed: Any
     _forward_cache: Any
 
@@ -140,7 +141,7 @@ class MeanAP(Metric):
     ) -> dict[str, Any]:
         """Add a batch, and return the results of that batch alone."""
         batch = self._read(preds, target, sample_ids)
-        records = record([batch], self.settings, batch.device)
+        records = match_batches([batch], self.settings, batch.device)
         shown = self._gathered(records) if self.dist_sync_on_step else records
         self._forward_cache = self._evaluate(shown).tensors(self.class_metrics)
         self._tally.add_records(records)
@@ -191,13 +192,13 @@ class MeanAP(Metric):
             )
         coco_format.write_coco(name, preds, target, self.settings)
 
-    def _for_callback(self, confusion_matrix: bool) -> "MeanAP":
-        """An empty copy that always gathers the ranks, and leaves the warnings to its caller."""
+    def _for_callback(self, confusion_matrix: bool, gather: bool) -> "MeanAP":
+        """An empty copy that leaves the warnings to its caller."""
         twin = copy.copy(self)
         twin.settings = replace(
             self.settings, confusion_matrix=confusion_matrix, extended_summary=False
         )
-        twin._to_sync, twin._warned = True, {"cap", "bad"}
+        twin._to_sync, twin._silent = gather, True
         twin.reset()
         return twin
 
@@ -230,15 +231,11 @@ class MeanAP(Metric):
     def _evaluate(self, records: Records) -> Results:
         results = Results(records, self.settings, self.fitness_weights)
         if results.bad_detections:
-            self._warn_once(
-                "bad",
-                f"{results.bad_detections} detections have a NaN or infinite box or score, or an "
-                "inverted box. They count as false positives.",
-            )
+            self._warn_once("bad", bad_detections_warning(results.bad_detections))
         return results
 
     def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
+        if not self._silent and topic not in self._warned:
             self._warned.add(topic)
             rank_zero_warn(message)
 

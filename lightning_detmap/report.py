@@ -178,6 +178,13 @@ class Report:
         return self.summary() | {"confusion_matrix": cells, "worst_images": worst}
 
 
+def bad_detections_warning(count: int) -> str:
+    return (
+        f"{count} detections have a NaN or infinite box or score, or an inverted box, and count as "
+        "false positives: check `box_format`, and whether training has diverged."
+    )
+
+
 def plain_number(value: float) -> float | None:
     """None for NaN, the one value that differs from itself."""
     return value if value == value else None

@@ -132,7 +132,8 @@ class Results:
             raise ValueError(
                 f"{int(images.bad_targets.sum())} target 'boxes' are inverted or not finite, the "
                 f"first in {where}. They were read with box_format={self.settings.box_format!r}: "
-                "pass the `box_format` that they have, or mend the labels."
+                "convert them to that format, or mend the labels. `box_format` applies to "
+                "predictions too, so change it only if both sides have the other format."
             )
 
 

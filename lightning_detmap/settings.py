@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from lightning_detmap.protocols import PRESETS, Protocol
 
 MAX_AREA_RANGES = 62  # a detection's ranges are the bits of one integer
-GEOMETRY_KEYS = {"bbox": "boxes", "segm": "masks"}
 
 
 class View(NamedTuple):
@@ -77,7 +76,7 @@ def check_flag(name: str, value: object) -> None:
 def read_iou_types(iou_type: str | Sequence[str]) -> tuple[str, ...]:
     names = iou_type if isinstance(iou_type, list | tuple) and iou_type else [iou_type]
     for name in names:
-        check_choice("iou_type", name, GEOMETRY_KEYS)
+        check_choice("iou_type", name, ("bbox", "segm"))
     return tuple(dict.fromkeys(map(str, names)))
 
 

@@ -84,7 +84,17 @@ def test_forms_of_output(step, extract, tmp_path):
     assert callback.report.scores == EXPECTED.scores
 
 
-@pytest.mark.parametrize("output", [None, torch.zeros(()), {"loss": 1}, [torch.zeros(1, 6)]])
+@pytest.mark.parametrize(
+    "output",
+    [
+        None,
+        torch.zeros(()),
+        {"loss": 1},
+        [torch.zeros(1, 6)],
+        {"preds": IMAGES[0], "gt": IMAGES[1]},
+        ({}, IMAGES[1]),
+    ],
+)
 def test_an_unreadable_output_fails_on_the_first_batch(output, tmp_path):
     calls = []
     model = returning(lambda *batch: calls.append(batch) or output)
@@ -300,3 +310,19 @@ trainer:
 def test_a_metric_without_fitness_is_refused_at_once():
     with pytest.raises(ValueError, match="fitness_weights"):
         MeanAPCallback(MeanAP(iou_thresholds=[0.75]))
+
+
+def test_a_metrics_option_is_pointed_to_the_metric():
+    with pytest.raises(TypeError, match=r"MeanAP\(box_format="):
+        MeanAPCallback(box_format="xywh")
+
+
+def test_ids_that_repeat_a_lot_are_pointed_out(tmp_path):
+    model = returning(lambda preds, _: {"preds": preds, "sample_ids": [0, 1]})
+    with pytest.warns(UserWarning, match="Only 2 of 22 images"):
+        make_trainer(tmp_path, monitor()).validate(model, loader(*IMAGES, 2), verbose=False)
+
+
+def test_minimising_fitness_is_pointed_out(tmp_path):
+    with pytest.warns(UserWarning, match="EarlyStopping looks for the lowest val/fitness"):
+        fit(tmp_path, monitor(), EarlyStopping("val/fitness"), max_epochs=1)

@@ -4,11 +4,12 @@ import argparse
 import os
 import shutil
 import signal
+from collections import defaultdict, deque
 from pathlib import Path
 
 import pytest
 import torch
-from pytorch_lightning.callbacks import ModelCheckpoint, WeightAveraging
+from pytorch_lightning.callbacks import ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
 from pytorch_lightning.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
 from lightning_detmap import MeanAP, MeanAPCallback, MeanAPMonitor, read_record
@@ -211,7 +212,9 @@ def test_a_kill_during_a_save_keeps_the_previous_best(tmp_path):
 def test_the_record(tmp_path):
     class Odd(Peaked):
         def on_save_checkpoint(self, checkpoint):
-            checkpoint["mine"] = argparse.Namespace(folder=tmp_path)
+            checkpoint["mine"] = argparse.Namespace(
+                folder=tmp_path, seen=deque([1]), n=defaultdict(int, a=1)
+            )
 
     callback = ours(class_names=["cat"])
     fit(tmp_path, callback, model=Odd())
@@ -254,3 +257,80 @@ def test_a_remote_folder(tmp_path):
     fit(tmp_path, first, max_epochs=3)
     fit(tmp_path, second, ckpt_path=first.last_model_path, model=Peaked(9))
     assert read_record(second.best_model_path)["epoch"] == 1
+
+
+def test_scoring_a_baseline_does_not_adopt_its_run(tmp_path):
+    old, new = ours(dirpath=tmp_path), ours(dirpath=tmp_path, filename="new")
+    fit(tmp_path, old, model=Peaked(9), max_epochs=2)
+    trainer = make_trainer(tmp_path, new)
+    trainer.validate(Peaked(), train_loader(1), ckpt_path=old.last_model_path, verbose=False)
+    assert new.best_model_path == old.best_model_path
+    trainer.fit(Peaked(6), train_loader(), train_loader(1))
+    assert (weight_in(old.best_model_path), weight_in(new.best_model_path)) == (4, 6)
+
+
+def test_a_callback_that_is_used_again_starts_afresh(tmp_path):
+    callback = ours()
+    fit(tmp_path, callback)
+    first = callback.best_model_path
+    fit(tmp_path, callback, model=Peaked(9))
+    assert (weight_in(first), weight_in(callback.best_model_path)) == (4, 8)
+    assert "version_1" in callback.best_model_path
+
+
+def test_a_resume_leaves_another_runs_last_alone(tmp_path):
+    other, first, second = (ours(dirpath=tmp_path) for _ in range(3))
+    fit(tmp_path, other)
+    fit(tmp_path, first, max_epochs=1)
+    fit(tmp_path, second, ckpt_path=first.best_model_path, max_epochs=3)
+    assert second.last_model_path == first.last_model_path
+    assert (weight_in(other.last_model_path), weight_in(second.last_model_path)) == (8, 6)
+
+
+def test_a_resume_needs_no_access_to_the_old_folder(tmp_path):
+    first, second = ours(), ours()
+    fit(tmp_path, first, max_epochs=2)
+    checkpoint = torch.load(first.best_model_path)
+    checkpoint["callbacks"][first.state_key]["dirpath"] = "unknown-store://bucket"
+    torch.save(checkpoint, first.best_model_path)
+    with pytest.warns(UserWarning, match="Could not look"):
+        fit(tmp_path, second, ckpt_path=first.best_model_path)
+    assert weight_in(second.best_model_path) == 4
+
+
+def test_saving_on_an_exception_spares_the_best(tmp_path):
+    class Crashes(Peaked):
+        def on_train_batch_end(self, *args):
+            if self.weight == 7:
+                raise RuntimeError("out of memory")
+
+    callback = ours(filename="best", save_on_exception=True)
+    with pytest.raises(RuntimeError, match="out of memory"):
+        fit(tmp_path, callback, model=Crashes())
+    assert names(callback) == ["best.ckpt", "exception-epoch=3-step=7.ckpt", "last.ckpt"]
+    assert weight_in(callback.best_model_path) == 4
+
+
+def test_only_validated_weights_get_a_record(tmp_path):
+    averaging = StochasticWeightAveraging(1.0, swa_epoch_start=1, annealing_epochs=1, device=None)
+    trainer, path = fit(tmp_path, ours(), averaging), tmp_path / "mine.ckpt"
+    trainer.save_checkpoint(path)
+    with pytest.raises(ValueError, match="not just validated"):
+        read_record(path)
+    [scores] = trainer.validate(trainer.lightning_module, train_loader(1), verbose=False)
+    trainer.save_checkpoint(path)
+    assert read_record(path)["scores"]["fitness"] == pytest.approx(scores["val/fitness"])
+
+
+@pytest.mark.parametrize("key", ["val/mar_300", "val_1/fitness"])
+def test_a_monitor_that_can_never_exist_fails_early(key, tmp_path):
+    with pytest.raises(Exception, match="could not find the monitored key"):
+        fit(tmp_path, ours(monitor=key), max_epochs=1)
+
+
+def test_a_resume_into_a_relative_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = ours(), ours()
+    fit("runs", first, max_epochs=1, logger=False)
+    fit("runs", second, ckpt_path="last", logger=False)
+    assert names(second) == ["best-epoch=1-step=4.ckpt", "last.ckpt"]

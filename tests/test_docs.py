@@ -30,7 +30,7 @@ def test_snippets(tmp_path, monkeypatch, capsys):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)  # or "auto" would launch ranks
-    data = loader(*random_images(0, labels=[0, 1]))
+    data = loader(*random_images(0, labels=[1, 2]))
     names = {"YourLightningModule": YourLightningModule, "train_loader": train_loader()}
     names |= {"val_loader": data, "test_loader": data}
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:

@@ -166,15 +166,15 @@ def test_sync_options(tmp_path):
 
 def with_a_bad_image(folder, field):
     targets = list(IMAGES[1])
-    targets[1] = target([[0, 0, 9, 9]]) | field
+    targets[13] = target([[0, 0, 9, 9]]) | field
     return validate(folder, loader(IMAGES[0], targets))
 
 
 @pytest.mark.parametrize(
     ("field", "message"),
     [
-        ({"labels": [1, 2]}, "On rank 1, in batch 0: Expected target[0]['boxes']"),
-        ({"boxes": [[9, 9, 0, 0]]}, "sample 1. They were read with box_format"),
+        ({"labels": [1, 2]}, "On rank 1, in batch 1: Expected target[1]['boxes']"),
+        ({"boxes": [[9, 9, 0, 0]]}, "sample 13. They were read with box_format"),
     ],
 )
 def test_an_input_error_on_one_rank_ends_all(field, message, tmp_path):
@@ -215,3 +215,24 @@ def test_launchers(launcher, tmp_path):
     assert result["test/fitness"] == torch.tensor(expected).item()
     assert len(list(tmp_path.rglob("*.ckpt"))) == 2
     assert len(events(tmp_path / "lightning_logs/version_0").Images("val/pr_curve")) == 2
+
+
+def on_one_device_each(folder):
+    shard = (side[: dist.get_rank() + 1] for side in IMAGES)
+    return validate(folder, loader(*shard), devices=1, strategy="auto")["images"]
+
+
+def test_a_one_device_trainer_ignores_a_live_process_group(tmp_path):
+    assert on_ranks(2, tmp_path, on_one_device_each) == [1, 2]
+
+
+def with_no_output(folder):
+    model, calls = Replay(), []
+    model.validation_step = lambda batch, batch_idx: calls.append(batch_idx)
+    with pytest.raises(ValueError, match="Can't find the predictions"):
+        validate(folder, loader(*IMAGES), model)
+    return calls
+
+
+def test_an_unreadable_output_fails_on_the_first_batch(tmp_path):
+    assert on_ranks(2, tmp_path, with_no_output) == [[0], [0]]

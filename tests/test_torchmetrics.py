@@ -91,6 +91,7 @@ def test_fitness_of_both_types_is_their_mean():
     [
         lambda x: (x * 0.4 + 0.5)[:, None],
         lambda x: x.half(),
+        lambda x: (x.byte() * 255).view(torch.bool),
         lambda x: x.byte() * 255,
         lambda x: x.mT.contiguous().mT,
         lambda x: torch.cat([x[:1], x])[len(x[:1]) :],
@@ -250,7 +251,7 @@ def test_coco_files_there_and_back(iou_type, tmp_path):
         ({"image_id": 9}, "9 is not among"),
         ({"bbox": [1, 2]}, "four numbers"),
         ({"category_id": "cat"}, "no integers"),
-        ({"score": None}, "p.json"),
+        ({"score": None}, "'score' of image 1"),
     ],
 )
 def test_bad_coco_files(change, message, tmp_path):

@@ -1,11 +1,12 @@
 """`MeanAPCallback`: the monitor, as a `ModelCheckpoint`."""
 
 import copy
-import os
+import inspect
 import re
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from os.path import basename
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from pytorch_lightning import LightningModule, Trainer
 
 from lightning_detmap.callbacks.compat import AnyModelCheckpoint, callbacks_of, is_a, is_trial
 from lightning_detmap.callbacks.monitor import MeanAPMonitor
-from lightning_detmap.callbacks.storage import Ranked, save_atomically, surviving_best
+from lightning_detmap.callbacks.storage import save_atomically, states_of_run
 from lightning_detmap.metric import MeanAP
 from lightning_detmap.names import ClassNames
 
@@ -67,6 +68,8 @@ class MeanAPCallback(MeanAPMonitor, AnyModelCheckpoint):
         MeanAPMonitor.__init__(self, metric, class_names, extract, figures_every, confusion_matrix)
         if not monitor:
             raise ValueError("MeanAPCallback needs a `monitor`. To save nothing, use MeanAPMonitor")
+        for name in checkpoint_options.keys() & inspect.signature(MeanAP).parameters.keys():
+            raise TypeError(f"`{name}` belongs to the metric: pass `metric=MeanAP({name}=...)`")
         ours = _OUR_KEY.fullmatch(monitor)
         if auto_insert_metric_name is None:
             auto_insert_metric_name = not re.search(r"{[^}]*/", filename or "")
@@ -79,7 +82,7 @@ class MeanAPCallback(MeanAPMonitor, AnyModelCheckpoint):
             save_last=bool(save_last),  # a link would point at the best, not the last
             **checkpoint_options,
         )
-        self._monitor = monitor
+        self._monitor, self._given_dirpath = monitor, self.dirpath
         self._deciding_loader = int(ours["loader"] or 0) if ours else 0
         self._run_id = uuid.uuid4().hex  # tells this run's files from others in the same folder
         self._saving: str | None = None
@@ -108,6 +111,17 @@ class MeanAPCallback(MeanAPMonitor, AnyModelCheckpoint):
         super().on_train_epoch_end(trainer, pl_module)
         self._refresh_last(trainer)
 
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        super().on_exception(trainer, pl_module, exception)
+        # Under the usual name, `save_on_exception` could overwrite the best.
+        filename, self.filename = self.filename, "exception-{epoch}-{step}"
+        try:
+            AnyModelCheckpoint.on_exception(self, trainer, pl_module, exception)
+        finally:
+            self.filename = filename
+
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
@@ -125,6 +139,7 @@ class MeanAPCallback(MeanAPMonitor, AnyModelCheckpoint):
             "dirpath": str(self.dirpath),
             "best_k_models": scores,
             "own_score": scores.get(self._saving or ""),  # if this file is among the best
+            "best_model_path": self.best_model_path,
             "last_model_path": self.last_model_path,
         }
 
@@ -141,11 +156,10 @@ class MeanAPCallback(MeanAPMonitor, AnyModelCheckpoint):
 
     def _rank_and_save(self, trainer: Trainer) -> None:
         candidates = self._monitor_candidates(trainer)
-        if self._monitor not in candidates and _OUR_KEY.fullmatch(self._monitor):
+        if self._monitor not in candidates and any(run.logs(self._monitor) for run in self._runs):
             if not self._monitor.endswith("/fitness"):
-                self._say_once(
-                    trainer, "monitor", f"{self._monitor} is undefined, so it chose no best model."
-                )
+                sentence = f"{self._monitor} is undefined, so it chose no best model."
+                self._adviser.say_once(trainer, "monitor", sentence)
             return
         before = {name: copy.copy(getattr(self, name)) for name in _RANKING}
         try:
@@ -176,31 +190,44 @@ class MeanAPCallback(MeanAPMonitor, AnyModelCheckpoint):
         for logger in trainer.loggers if trainer.is_global_zero else ():
             logger.after_save_checkpoint(weakref.proxy(self))
 
-    def _restore(self, trainer: Trainer, state: dict[str, Any], comparable: bool) -> None:
-        resuming = trainer.state.fn == "fit"
-        if "run" not in state or (self.best_model_path and not resuming):
+    def _start_afresh(self) -> None:
+        super()._start_afresh()
+        self._adopt({})
+        self.dirpath, self.last_model_path, self._last_checkpoint_saved = (
+            self._given_dirpath,
+            "",
+            "",
+        )
+        self._run_id = uuid.uuid4().hex
+
+    def _resume(self, trainer: Trainer, state: dict[str, Any], comparable: bool) -> None:
+        if "run" not in state:  # saved under MeanAPMonitor
             return
-        found: dict[str, Ranked] = {}
-        if comparable and trainer.is_global_zero:
-            found = surviving_best(
+        found = {}
+        if trainer.is_global_zero:
+            found = states_of_run(
                 state, self.state_key, str(trainer.ckpt_path), self.FILE_EXTENSION
             )
-        self._adopt(trainer.strategy.broadcast(found))
-        if comparable:
-            self._run_id = state["run"]
-        if resuming and state["dirpath"] == str(self.dirpath):
-            default = os.path.join(
-                state["dirpath"], self.CHECKPOINT_NAME_LAST + self.FILE_EXTENSION
-            )
-            self.last_model_path = state["last_model_path"] or default
+        found = trainer.strategy.broadcast(found)
+        self._adopt(found if comparable else {})
+        self._run_id = state["run"] if comparable else uuid.uuid4().hex
+        for path, own in found.items():
+            last = own["last_model_path"]
+            if basename(path) == basename(last) and own["dirpath"] == str(self.dirpath):
+                self.last_model_path = last
 
-    def _adopt(self, found: dict[str, Ranked]) -> None:
-        paths = sorted(found, key=lambda path: found[path].score, reverse=self.mode == "max")
+    def _load_for_evaluation(self, state: dict[str, Any]) -> None:
+        self.best_model_path = self.best_model_path or state.get("best_model_path", "")
+
+    def _adopt(self, states: Mapping[str, Mapping[str, Any]]) -> None:
+        """Rank these files by the scores that they were saved with."""
+        scores = {p: own["own_score"] for p, own in states.items() if own["own_score"] is not None}
+        paths = sorted(scores, key=scores.__getitem__, reverse=self.mode == "max")
         paths = paths if self.save_top_k < 0 else paths[: self.save_top_k]
-        self.best_k_models = {path: torch.tensor(found[path].score) for path in paths}
+        self.best_k_models = {path: torch.tensor(scores[path]) for path in paths}
         self.best_model_path, self.kth_best_model_path = (
             (paths[0], paths[-1]) if paths else ("", "")
         )
         self.best_model_score = self.best_k_models.get(self.best_model_path)
         self.kth_value = self.best_k_models.get(self.kth_best_model_path, self.kth_value)
-        self.best_record = found[paths[0]].best_record if paths else None
+        self.best_record = states[paths[0]]["best_record"] if paths else None

@@ -5,7 +5,7 @@ An untrained model predicts nonsense too, so a hint needs evidence that chance d
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from lightning_detmap.callbacks.outputs import StepOutput
 from lightning_detmap.engine.boxes import corners
 from lightning_detmap.fields import as_tensor
 from lightning_detmap.inputs import read_batch
-from lightning_detmap.report import Report
+from lightning_detmap.report import Report, bad_detections_warning
 from lightning_detmap.settings import Settings
 
 
@@ -44,8 +44,8 @@ def hints(
     report: Report, names: Mapping[int, str], boxes: BoxSample | None, precision: str
 ) -> Iterator[tuple[str, str]]:
     """Topics and sentences."""
-    sentences = {
-        "bad detections": _bad_detections(report),
+    sentences: dict[str, Any] = {
+        "bad detections": report.bad_detections and bad_detections_warning(report.bad_detections),
         "labels": _mismatched_labels(report),
         "names": _unnamed_labels(report, names),
         "cap": _cap_too_low(report),
@@ -53,15 +53,6 @@ def hints(
         "rounding": boxes and _rounded_targets(boxes, precision),
     }
     return ((topic, sentence) for topic, sentence in sentences.items() if sentence)
-
-
-def _bad_detections(report: Report) -> str | None:
-    if not report.bad_detections:
-        return None
-    return (
-        f"{report.bad_detections} detections have a NaN or infinite box or score, or an inverted "
-        "box, and count as false positives: check `box_format`, and whether training has diverged."
-    )
 
 
 def _mismatched_labels(report: Report) -> str | None:

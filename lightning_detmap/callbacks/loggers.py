@@ -16,8 +16,9 @@ from pytorch_lightning import Trainer
 from lightning_detmap import figures
 from lightning_detmap.callbacks import tensorboard
 from lightning_detmap.callbacks.compat import is_a
+from lightning_detmap.callbacks.failures import optional_work
 from lightning_detmap.callbacks.painter import Painter
-from lightning_detmap.callbacks.run import Run, optional_work
+from lightning_detmap.callbacks.run import Run
 from lightning_detmap.figures.images import marked_images
 from lightning_detmap.names import kept_apart
 from lightning_detmap.protocols import CONFUSION_CONFIDENCE

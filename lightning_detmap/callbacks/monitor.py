@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from pytorch_lightning import LightningModule, Trainer
 
 from lightning_detmap.callbacks import compat, loggers, tensorboard
-from lightning_detmap.callbacks.hints import hints
+from lightning_detmap.callbacks.console import Adviser, print_tables
+from lightning_detmap.callbacks.failures import optional_work, raise_on_all_ranks
 from lightning_detmap.callbacks.outputs import read_output
 from lightning_detmap.callbacks.painter import Painter
 from lightning_detmap.callbacks.record import (
@@ -21,13 +21,12 @@ from lightning_detmap.callbacks.record import (
     make_record,
     scoring_rule,
 )
-from lightning_detmap.callbacks.run import Run, optional_work
+from lightning_detmap.callbacks.run import Run
 from lightning_detmap.callbacks.sampling import SampleOrder
 from lightning_detmap.metric import MeanAP
 from lightning_detmap.names import ClassNames, read_class_names
 from lightning_detmap.report import Report
-from lightning_detmap.scores import check_fitness_weights
-from lightning_detmap.table import class_table
+from lightning_detmap.scores import defined_scores
 
 
 class MeanAPMonitor(compat.AnyCallback):
@@ -54,7 +53,11 @@ class MeanAPMonitor(compat.AnyCallback):
             raise ValueError(f"Expected `metric` to be a MeanAP, but got {metric!r:.80}")
         if not isinstance(figures_every, int) or figures_every < 0:
             raise ValueError(f"Expected `figures_every` to be 0, 1, 2..., not {figures_every!r}")
-        check_fitness_weights(self.metric.fitness_weights, self.metric.settings.protocol)
+        if self.metric.fitness_weights.keys() - {*defined_scores(self.metric.settings.protocol)}:
+            raise ValueError(
+                "The default fitness needs 0.5 among `iou_thresholds`: add it, or give the metric "
+                "`fitness_weights={'map': 1}`"
+            )
         self.class_names = read_class_names(class_names)
         self.extract = extract
         self.figures_every = figures_every
@@ -66,7 +69,7 @@ class MeanAPMonitor(compat.AnyCallback):
         self._failure: str | None = None
         self._painter = Painter()
         self._validations = 0
-        self._said: set[str] = set()
+        self._adviser = Adviser()
         self._class_keys: set[str] = set()
         self._declared_hparams = False
 
@@ -81,6 +84,8 @@ class MeanAPMonitor(compat.AnyCallback):
         return "lightning_detmap"
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit" and trainer.global_step == 0:  # a new Trainer; a resume is loaded later
+            self._start_afresh()
         super().setup(trainer, pl_module, stage)
         self._record, self._runs, self._declared_hparams = None, [], False
         if stage == "fit":
@@ -93,13 +98,11 @@ class MeanAPMonitor(compat.AnyCallback):
             return
         if stage != "fit":
             for run in self._runs:
-                _print_tables(run.group, {kind: one.summary() for kind, one in run.reports.items()})
+                print_tables(run.group, {kind: one.summary() for kind, one in run.reports.items()})
             return
         self._declare_hparams(trainer)
         if best := self.best_record:
-            _print_tables(
-                f"Best epoch {best['epoch']}, step {best['global_step']}", best["reports"]
-            )
+            print_tables(f"Best epoch {best['epoch']}, step {best['global_step']}", best["reports"])
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._validations += _is_training(trainer)
@@ -108,7 +111,7 @@ class MeanAPMonitor(compat.AnyCallback):
         self._runs = [
             Run(
                 f"{stage}_{index}" if index else stage,
-                self.metric._for_callback(self.confusion_matrix),
+                self.metric._for_callback(self.confusion_matrix, gather=trainer.world_size > 1),
                 SampleOrder(loader, trainer.world_size),
                 self._draws(trainer),
             )
@@ -128,30 +131,35 @@ class MeanAPMonitor(compat.AnyCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._failure:
-            return
-        step = "test_step" if trainer.testing else "validation_step"
+        run, step = (
+            self._runs[dataloader_idx],
+            "test_step" if trainer.testing else "validation_step",
+        )
         try:
-            found = self.extract(outputs, batch) if self.extract else outputs
-            output = read_output(found, batch, "extract" if self.extract else step)
-            self._runs[dataloader_idx].add(output, batch_idx)
+            if not self._failure:
+                found = self.extract(outputs, batch) if self.extract else outputs
+                run.add(read_output(found, batch, "extract" if self.extract else step), batch_idx)
         except ValueError as error:
             if trainer.world_size == 1:
                 raise
             # The other ranks can only be told where they all meet.
             self._failure = f"On rank {trainer.global_rank}, in batch {batch_idx}: {error}"
+        if batch_idx == 0 and run.order.ranks_in_step:
+            raise_on_all_ranks(self._failure, trainer.world_size)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._unpin()
-        self._raise_failure_of_any_rank(trainer)
+        raise_on_all_ranks(self._failure, trainer.world_size)
         for run in self._runs:
             run.finish(self.class_names)
         if trainer.sanity_checking:
             return
         self.reports = [run.reports for run in self._runs]
         self._log_scores(trainer, pl_module)
-        for run in self._runs if trainer.is_global_zero else ():
-            self._explain(trainer, run)
+        for run in self._runs:
+            self._adviser.explain(trainer, run, self.class_names)
+        if not trainer.testing and self._deciding_loader < len(self._runs):
+            self._record = make_record(trainer, self._runs[self._deciding_loader])
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking:
@@ -191,11 +199,15 @@ class MeanAPMonitor(compat.AnyCallback):
         if any(other.should_update(epoch_idx=trainer.current_epoch) for other in averaging):
             self._record = None
 
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if any(compat.is_a(c, "StochasticWeightAveraging") for c in compat.callbacks_of(trainer)):
+            self._record = None  # it now puts weights in place that were never validated
+        super().on_train_end(trainer, pl_module)
+
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         self._unpin()
-        super().on_exception(trainer, pl_module, exception)
         self._painter.finish()
 
     def on_save_checkpoint(
@@ -217,15 +229,18 @@ class MeanAPMonitor(compat.AnyCallback):
         if not state:
             return
         check_version(state)
+        if trainer.state.fn != "fit":
+            self._load_for_evaluation(state)
+            return
         rule = self._rule()
         changed = [name for name in rule if state["rule"].get(name, rule[name]) != rule[name]]
-        if changed and trainer.state.fn == "fit" and trainer.is_global_zero:
+        if changed and trainer.is_global_zero:
             warnings.warn(
                 f"The scoring rule has changed since this checkpoint ({', '.join(changed)}), so "
                 "the search for the best model starts afresh. Earlier checkpoints stay on disk.",
                 stacklevel=1,
             )
-        self._restore(trainer, state, comparable=not changed)
+        self._resume(trainer, state, comparable=not changed)
 
     # What MeanAPCallback changes
 
@@ -238,9 +253,14 @@ class MeanAPMonitor(compat.AnyCallback):
         if _fitness(self._record) > _fitness(self.best_record):
             self.best_record = self._record
 
-    def _restore(self, trainer: Trainer, state: dict[str, Any], comparable: bool) -> None:
-        if trainer.state.fn == "fit":
-            self.best_record = state["best_record"] if comparable else None
+    def _start_afresh(self) -> None:
+        self.best_record, self._validations = None, 0
+
+    def _resume(self, trainer: Trainer, state: dict[str, Any], comparable: bool) -> None:
+        self.best_record = state["best_record"] if comparable else None
+
+    def _load_for_evaluation(self, state: dict[str, Any]) -> None:
+        pass
 
     # Steps
 
@@ -262,14 +282,6 @@ class MeanAPMonitor(compat.AnyCallback):
         for run in self._runs:
             run.order.unpin()
 
-    def _raise_failure_of_any_rank(self, trainer: Trainer) -> None:
-        if trainer.world_size > 1:
-            failures: list[str | None] = [None] * trainer.world_size
-            with torch.inference_mode(False):
-                dist.all_gather_object(failures, self._failure)
-            if failure := next(filter(None, failures), None):
-                raise ValueError(failure)
-
     def _log_scores(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for run in self._runs:
             for name, value in run.scores().items():
@@ -285,37 +297,6 @@ class MeanAPMonitor(compat.AnyCallback):
             compat.withdraw(trainer, key)
         self._class_keys = set(by_class)
         trainer.callback_metrics.update({key: torch.tensor(ap) for key, ap in by_class.items()})
-        if _is_training(trainer):
-            if self._deciding_loader >= len(self._runs):
-                raise ValueError(
-                    f"`monitor` names loader {self._deciding_loader}, which is missing"
-                )
-            self._record = make_record(trainer, self._runs[self._deciding_loader])
-
-    def _explain(self, trainer: Trainer, run: Run) -> None:
-        if math.isnan(run.fitness):
-            some = any(report.instances.any() for report in run.reports.values())
-            cause = "no targets for a score that it weighs" if some else "no targets"
-            warnings.warn(
-                f"There is no {run.group}/fitness in epoch {trainer.current_epoch}: the data had "
-                f"{cause}, so this can't be the best model.",
-                stacklevel=1,
-            )
-        sentences = {}
-        if run.lacks_ids and trainer.world_size > 1:
-            sentences["ids"] = (
-                "This loader's images can't be told apart by position, so any that ranks share "
-                "count twice: return 'sample_ids' from the step, beside 'preds' and 'targets'."
-            )
-        for report in run.reports.values():
-            sentences.update(hints(report, self.class_names, run.box_sample, trainer.precision))
-        for topic, sentence in sentences.items():
-            self._say_once(trainer, topic, sentence)
-
-    def _say_once(self, trainer: Trainer, topic: str, sentence: str) -> None:
-        if trainer.is_global_zero and topic not in self._said:
-            self._said.add(topic)
-            warnings.warn(sentence, stacklevel=1)
 
 
 def _is_training(trainer: Trainer) -> bool:
@@ -325,12 +306,3 @@ def _is_training(trainer: Trainer) -> bool:
 def _fitness(record: Record | None) -> float:
     fitness = record["scores"]["fitness"] if record else None
     return -math.inf if fitness is None else fitness
-
-
-def _print_tables(title: str, summaries: dict[str, dict[str, Any]]) -> None:
-    for iou_type, summary in summaries.items():
-        fitness, confidence = summary["scores"]["fitness"], summary["confidence"]
-        facts = [f"{summary['protocol']} {iou_type}"]
-        facts += [] if fitness is None else [f"fitness {fitness:.4f}"]
-        facts += [] if confidence is None else [f"P and R at confidence {confidence:.3g}"]
-        print(f"\n{title}: {', '.join(facts)}\n{class_table(summary)}", flush=True)

@@ -11,8 +11,8 @@ _HOW = """Return one of these from `{step}`:
     return preds, targets
     return preds  # if the batch is (images, targets)
 `preds` is a list with a dict of "boxes", "scores" and "labels" per image, and `targets` a list
-with a dict of "boxes" and "labels". For anything else, give the callback
-`extract=lambda outputs, batch: (preds, targets)`."""
+with a dict of "boxes" and "labels". `from_yolo` makes both from YOLO's tensors. For anything else,
+give the callback `extract=lambda outputs, batch: (preds, targets)`."""
 _IMAGE_KEYS = ("images", "image", "img", "pixel_values")
 
 
@@ -26,11 +26,13 @@ class StepOutput(NamedTuple):
 def read_output(outputs: Any, batch: Any, step: str) -> StepOutput:
     if isinstance(outputs, Mapping):
         fields = outputs
-    elif _is_pair(outputs) and not _is_per_image(outputs):
+    elif _is_pair(outputs) and not all(isinstance(part, Mapping) for part in outputs):
         fields = {"preds": outputs[0], "targets": outputs[1]}
     else:
         fields = {"preds": outputs}
-    in_batch = batch[1] if _is_pair(batch) else None
+    # Targets under another key would be a reason not to take the batch's.
+    others = [value for key, value in fields.items() if key != "preds" and _is_per_image(value)]
+    in_batch = batch[1] if _is_pair(batch) and not any(others) else None
     preds, targets = fields.get("preds"), fields.get("targets", fields.get("target", in_batch))
     if not _is_per_image(preds) or not _is_per_image(targets):
         lacking = "targets" if _is_per_image(preds) else "predictions"
@@ -59,5 +61,6 @@ def _describe(value: Any) -> str:
     if isinstance(value, Mapping):
         return f"a dict with the keys {list(value)}"
     if isinstance(value, list | tuple) and value:
-        return f"a {type(value).__name__} of {type(value[0]).__name__}"
+        kinds = dict.fromkeys(type(part).__name__ for part in value)
+        return f"a {type(value).__name__} of {', '.join(kinds)}"
     return "None" if value is None else f"a {type(value).__name__}"

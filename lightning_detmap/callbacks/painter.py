@@ -14,7 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from lightning_detmap.callbacks.run import optional_work
+from lightning_detmap.callbacks.failures import optional_work
 
 _BACKLOG = 20  # figures. With epochs faster than the drawing, training waits.
 

@@ -1,16 +1,13 @@
 """The record that a checkpoint carries of the score that its weights earned."""
 
-import pickle
-import zipfile
 from collections.abc import Mapping
 from os import PathLike
 from typing import Any
 
-import fsspec
-import torch
 from pytorch_lightning import Trainer
 
 from lightning_detmap.callbacks.run import Run
+from lightning_detmap.callbacks.storage import peek
 from lightning_detmap.metric import MeanAP
 from lightning_detmap.report import plain_number
 
@@ -46,7 +43,7 @@ def read_record(path: str | PathLike[str]) -> Record:
     if RECORD_KEY not in checkpoint:
         raise ValueError(
             f"{path} has no mAP record: it was saved without MeanAPCallback or MeanAPMonitor, "
-            "or its weights had changed since the last validation"
+            "by another callback's weights-only save, or with weights that were not just validated"
         )
     check_version(checkpoint[RECORD_KEY])
     return checkpoint[RECORD_KEY]
@@ -58,31 +55,3 @@ def check_version(stored: Mapping[str, Any]) -> None:
             f"This checkpoint has format version {stored['version']}, but this release reads up to "
             f"{RECORD_VERSION}: upgrade lightning-detmap"
         )
-
-
-class _Unread:
-    """Stands in for the user's own objects, such as a `Path` among the hyperparameters."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        pass
-
-
-def peek(path: str | PathLike[str]) -> Mapping[str, Any]:
-    """A checkpoint's plain data. It runs none of the file's code, and reads no tensor's values."""
-    files, name = fsspec.url_to_fs(str(path))
-    with files.open(name, "rb") as file:
-        try:
-            if not zipfile.is_zipfile(file):
-                raise RuntimeError("it is cut short, or was not written by torch.save")
-            file.seek(0)
-            foreign = torch.serialization.get_unsafe_globals_in_checkpoint(file)
-            file.seek(0)
-            stand_ins: Any = [(type("Unread", (_Unread,), {}), name) for name in foreign]
-            with torch.serialization.safe_globals(stand_ins):
-                checkpoint = torch.load(file, map_location="meta", weights_only=True)
-        except (RuntimeError, pickle.UnpicklingError) as error:
-            raise ValueError(f"Can't read {path} as a checkpoint: {error}") from error
-    return checkpoint if isinstance(checkpoint, Mapping) else {}

@@ -1,10 +1,9 @@
 """One pass over one loader: takes in the steps' outputs and ends with reports."""
 
 import math
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
+from lightning_detmap.callbacks.failures import optional_work
 from lightning_detmap.callbacks.gallery import Gallery
 from lightning_detmap.callbacks.hints import BoxSample, sample_boxes
 from lightning_detmap.callbacks.outputs import StepOutput
@@ -13,22 +12,13 @@ from lightning_detmap.metric import MeanAP
 from lightning_detmap.report import Report
 
 
-@contextmanager
-def optional_work(what: str) -> Iterator[None]:
-    """No picture is worth a training run."""
-    try:
-        yield
-    except Exception as error:
-        warnings.warn(f"Could not {what}: {type(error).__name__}: {error}", stacklevel=3)
-
-
 class Run:
     def __init__(self, group: str, metric: MeanAP, order: SampleOrder, drawn: bool) -> None:
         self.group = group  # of its logged keys: "val", "test", "val_1"...
         self.metric, self.order = metric, order
         self.gallery = Gallery(metric.settings) if drawn else None
         self.box_sample: BoxSample | None = None
-        self.lacks_ids = False
+        self.lacks_ids, self.images_seen = False, 0
         self.reports: dict[str, Report] = {}
 
     def add(self, step: StepOutput, batch_idx: int) -> None:
@@ -36,6 +26,7 @@ class Run:
             step = step._replace(sample_ids=self.order.ids(batch_idx, len(step.preds)))
             self.lacks_ids |= step.sample_ids is None
         self.metric.update(step.preds, step.targets, step.sample_ids)
+        self.images_seen += len(step.preds)
         self.box_sample = self.box_sample or sample_boxes(step, self.metric.settings)
         if self.gallery:
             with optional_work("keep images to draw"):
@@ -57,6 +48,12 @@ class Run:
             for iou_type, report in self.reports.items()
             for name, value in report.scores.items()
         }
+
+    def logs(self, key: str | None) -> bool:
+        """Whether the key is one of this run's, be it defined now or not."""
+        group, _, name = (key or "").partition("/")
+        by_class = [f"{self.group}_{self.metric.settings.prefix(kind)}ap" for kind in self.reports]
+        return group in by_class or (group == self.group and name in self.scores())
 
     def class_scores(self) -> dict[str, tuple[int, float]]:
         """The label and AP of each class that has targets, by logged key."""

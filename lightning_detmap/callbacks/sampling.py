@@ -46,6 +46,11 @@ class SampleOrder:
         ids = self._indices[batch_idx * size : (batch_idx + 1) * size]
         return ids if len(ids) == images else None
 
+    @property
+    def ranks_in_step(self) -> bool:
+        """Whether every rank is known to get the same number of batches."""
+        return self._batches is not None and self._indices is not None
+
     @cached_property
     def _indices(self) -> Sequence[int] | None:
         """Read at the first batch, when Lightning's wrapper has drawn this epoch's order."""

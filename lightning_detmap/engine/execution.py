@@ -21,6 +21,8 @@ _users = threading.local()
 @cache
 def working_device(device: torch.device) -> torch.device:
     """`device`, or the CPU if it has no float64."""
+    if device.type in ("cpu", "cuda"):  # a probe could fail for lack of memory
+        return device
     try:
         torch.zeros(1, dtype=torch.float64, device=device)
     except (TypeError, RuntimeError):

@@ -69,7 +69,7 @@ def expand_runs(first: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     before = offsets(counts)
     # For short runs, counting the runs that have ended is three times as fast as `owners`.
     ends = before.new_zeros(int(before[-1]) + 1)
-    run = ends.scatter_add_(0, before[1:], torch.ones_like(before)).cumsum_(0)[:-1]
+    run = ends.scatter_add_(0, before[1:], torch.ones_like(counts)).cumsum_(0)[:-1]
     return run, take(first - before[:-1], run).add_(positions(run))
 
 
@@ -91,8 +91,8 @@ def starts_run(values: Tensor) -> Tensor:
 
 def position_in_run(values: Tensor) -> Tensor:
     """[7, 7, 3, 3, 3] -> [0, 1, 0, 1, 2]"""
-    index = positions(values)
-    return index - (index * starts_run(values)).cummax(0).values
+    starts = starts_run(values)
+    return positions(values).sub_(take(nonzero(starts), starts.cumsum(0).sub_(1)))
 
 
 def extremes(values: Tensor) -> tuple[int, int]:
@@ -159,8 +159,10 @@ def pack_bits(flags: Tensor) -> Tensor:
     if numpy_can_read(flags):
         packed = torch.from_numpy(np.packbits(flags.numpy(), axis=1, bitorder="little"))
     else:
-        # The product moves the lowest bits of eight bytes into the top byte.
-        packed = (_as_words(flags) * 0x0102040810204080 >> 56).to(torch.uint8)
+        # A true byte may be 255, as from PIL. The product gathers eight bytes' lowest bits.
+        packed = (_as_words(flags.view(torch.uint8) != 0) * 0x0102040810204080 >> 56).to(
+            torch.uint8
+        )
     return _as_words(packed)
 
 

@@ -14,10 +14,10 @@ from lightning_detmap.engine.primitives import extremes, nonzero, offsets, take
 from lightning_detmap.engine.records import (
     Confusions,
     Detections,
-    Images,
     Ious,
     Matches,
     Records,
+    Samples,
     Targets,
 )
 from lightning_detmap.engine.scene import Lineup, Scene, Side
@@ -25,7 +25,7 @@ from lightning_detmap.protocols import CONFUSION_CONFIDENCE, confusion_rules
 from lightning_detmap.settings import Settings, View
 
 
-def record(batches: Sequence[Batch], settings: Settings, device: torch.device) -> Records:
+def match_batches(batches: Sequence[Batch], settings: Settings, device: torch.device) -> Records:
     """Never raises for bad values: they are counted, so that every rank can learn of them."""
     with engine_mode(device):
         batch = join_batches(batches, device)
@@ -49,7 +49,7 @@ def record(batches: Sequence[Batch], settings: Settings, device: torch.device) -
         )
 
 
-def _images(scene: Scene, ids: list[int | None]) -> Images:
+def _images(scene: Scene, ids: list[int | None]) -> Samples:
     def bad(side: Side) -> Tensor:
         valid = reduce(torch.logical_and, side.valid.values())
         return _per_image(side, nonzero(~valid)).int()
@@ -60,7 +60,7 @@ def _images(scene: Scene, ids: list[int | None]) -> Images:
     else:
         numbers = ones.new_tensor([number or 0 for number in ids])
         has_id = ones.new_tensor([number is not None for number in ids], dtype=torch.bool)
-    return Images(ones, numbers, has_id, bad(scene.preds), bad(scene.targets))
+    return Samples(ones, numbers, has_id, bad(scene.preds), bad(scene.targets))
 
 
 def _matches(scene: Scene, lineup: Lineup) -> Matches:

@@ -39,7 +39,9 @@ class Table:
 
 
 @dataclass
-class Images(Table):
+class Samples(Table):
+    """One row per image."""
+
     ids: Tensor  # (images,) int64
     has_id: Tensor  # bool
     bad_detections: Tensor  # how many are not finite, or inverted
@@ -84,7 +86,7 @@ class Ious(Table):
 
 
 _TABLES = {
-    "images": Images,
+    "images": Samples,
     "detections": Detections,
     "targets": Targets,
     "matches": Matches,
@@ -95,7 +97,7 @@ _TABLES = {
 
 @dataclass
 class Records:
-    images: Images
+    images: Samples
     detections: Detections
     targets: Targets
     matches: dict[str, Matches]  # by view

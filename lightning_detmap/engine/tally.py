@@ -6,7 +6,7 @@ import torch
 
 from lightning_detmap.engine.batch import Batch
 from lightning_detmap.engine.execution import engine_mode, in_parallel, thread_count, working_device
-from lightning_detmap.engine.recording import record
+from lightning_detmap.engine.recording import match_batches
 from lightning_detmap.engine.records import Records, join_records
 from lightning_detmap.settings import Settings
 
@@ -36,7 +36,7 @@ class Tally:
     def records(self, device: torch.device | None = None) -> Records:
         """Everything so far, in order of arrival. It stays on `device`, if one is given."""
         self._match_waiting()
-        parts = self._matched or [record([], self.settings, _CPU)]
+        parts = self._matched or [match_batches([], self.settings, _CPU)]
         home = max(parts, key=lambda part: part.detections.scores.shape[0]).device
         device = _CPU if self.keep_on_cpu else working_device(device or home)
         with engine_mode(device):
@@ -49,7 +49,7 @@ class Tally:
             device = max(self._waiting, key=lambda batch: sum(batch.preds.counts)).device
             size = -(-len(self._waiting) // thread_count(device, self._weight))
             shares = [self._waiting[i : i + size] for i in range(0, len(self._waiting), size)]
-            match = partial(record, settings=self.settings, device=device)
+            match = partial(match_batches, settings=self.settings, device=device)
             for records in in_parallel(match, shares, device, self._weight):
                 self._keep(records)
             self._waiting, self._weight = [], 0
