@@ -163,6 +163,19 @@ def test_targets_on_another_device(compute_on_cpu):
     assert_close(metric.report().ap, mean_ap(preds, targets).ap)
 
 
+def test_threads_change_nothing(monkeypatch):
+    images, options = [add_masks(s) for s in random_images(3, images=12)], {"iou_type": "segm"}
+    expected = everything(*images, **options)
+    monkeypatch.setattr("lightning_detmap.engine.execution._WORTH_A_THREAD", 1)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        assert everything(*images, **options) == expected
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(threads)
+
+
 def test_zero_size_targets_count():
     report = mean_ap([pred([BOX, [5, 5, 5, 5]], [0.9, 0.8])], [target([BOX, [5, 5, 5, 5]])])
     assert (report.instances.tolist(), report.recall) == ([2], 0.5)

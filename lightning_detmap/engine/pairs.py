@@ -59,8 +59,12 @@ def passing_pairs(groups: Groups, overlap: Overlap) -> Iterator[Pairs]:
     found: list[Pairs] = []
     for detection, target in nearby_pairs(groups, overlap, lowest * _SLACK):
         iou = overlap.iou(detection, target)
-        passing = nonzero(iou > lowest if rules.strict else iou >= lowest)
-        found.append(Pairs(detection, target, iou).select(passing))
+        passing = iou > lowest if rules.strict else iou >= lowest
+        if not rules.next_best:  # only the best can match, so the others need no sorting
+            best = torch.empty_like(groups.detections, dtype=iou.dtype)
+            best.scatter_reduce_(0, detection, iou, "amax", include_self=False)
+            passing &= iou == take(best, detection)
+        found.append(Pairs(detection, target, iou).select(nonzero(passing)))
         # Few pairs pass, and matching has a high cost per call.
         if sum(part.iou.shape[0] for part in found) >= _PAIRS_AT_ONCE:
             yield _in_order_of_choice(found, rules)
