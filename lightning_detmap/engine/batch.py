@@ -37,12 +37,12 @@ class Batch:
 
     @property
     def weight(self) -> int:
-        """What matching it costs, in boxes. 256 bytes of packed masks count as one."""
+        """What matching it costs, in boxes."""
         weight = len(self.ids) + sum(self.preds.counts) + sum(self.targets.counts)
         for part in self.preds.masks:
-            weight += part.words.shape[0] // 16
+            weight += part.weight(as_target=False)
         for part in self.targets.masks:
-            weight += part.masks * part.length // 32
+            weight += part.weight(as_target=True)
         return weight
 
 

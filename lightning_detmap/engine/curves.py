@@ -46,7 +46,9 @@ class Curves:
         With `beyond`, where it first exceeds it. 0 if it never does.
         """
         needed = _hits_needed(self.targets, grid, beyond)
-        index = (self.end[..., None] + 1 - needed).mul_(needed <= self.found[..., None])
+        start, found = (self.end + 1).int()[..., None], self.found.int()[..., None]
+        # The sign of needed - found - 1, shifted into every bit, is a mask for "reached".
+        index = (needed - found).sub_(1).bitwise_right_shift_(31).bitwise_and_(start - needed)
         return lookup(torch.cat([values.new_zeros(1), values]), index)
 
 
@@ -143,4 +145,4 @@ def _hits_needed(targets: Tensor, grid: Tensor, beyond: bool) -> Tensor:
     total = targets.double().clamp(min=1)[:, None]
     guess = (grid * total).round_()
     too_few = guess / total <= grid if beyond else guess / total < grid
-    return guess.add_(too_few).clamp_(min=1).long()
+    return guess.add_(too_few).clamp_(min=1).int()

@@ -1,6 +1,7 @@
 """Where and how the engine runs: its device, torch's modes, and CPU threads."""
 
 import itertools
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _MOST_THREADS = 4  # more would queue for the interpreter
-_WORTH_A_THREAD = 1 << 16  # boxes, or work that takes as long
+_WORTH_A_THREAD = 1 << 15  # boxes, or work that takes as long
 _users = threading.local()
 
 
@@ -53,6 +54,12 @@ def thread_count(device: torch.device, work: int) -> int:
     )
 
 
+@cache
+def _helpers(process: int) -> ThreadPoolExecutor:
+    """By process, since threads don't survive a fork."""
+    return ThreadPoolExecutor(_MOST_THREADS - 1, "lightning-detmap")
+
+
 def in_parallel(
     function: Callable[[T], R], items: Sequence[T], device: torch.device, work: int
 ) -> list[R]:
@@ -70,8 +77,8 @@ def in_parallel(
 
     # A new thread takes torch's thread count as it is now. This one works too: if it slept, the
     # helpers would start on its core.
-    with engine_mode(device), ThreadPoolExecutor(threads - 1) as pool:
-        helpers = [pool.submit(take_turns) for _ in range(threads - 1)]
+    with engine_mode(device):
+        helpers = [_helpers(os.getpid()).submit(take_turns) for _ in range(threads - 1)]
         take_turns()
         for helper in helpers:
             helper.result()

@@ -16,6 +16,7 @@ from lightning_detmap.engine.primitives import (
     bounded_slices,
     count_bits,
     expand_runs,
+    lookup,
     nonzero,
     offsets,
     owners,
@@ -36,12 +37,17 @@ class PackedMasks(NamedTuple):
     place: Tensor  # (kept,) of each kept word. The others are zero.
     words: Tensor  # (kept,) int64
 
+    def weight(self, as_target: bool) -> int:
+        """In boxes. Targets regain their zeros when matched. A GPU keeps more, to wait less."""
+        words = self.masks * self.length // 2 if as_target else self.words.shape[0]
+        return words // (4 if self.words.is_cpu else 32)
+
 
 def pack_masks(stacks: Sequence[Tensor]) -> list[list[PackedMasks]]:
     """Each (n, H, W) stack, hard or soft, in as many parts as keep the memory bounded."""
     sizes = [stack.numel() for stack in stacks]
     device = stacks[sizes.index(max(sizes))].device if stacks else torch.device("cpu")
-    return in_parallel(_pack, stacks, device, sum(sizes) // 128)
+    return in_parallel(_pack, stacks, device, sum(sizes) // 256)
 
 
 def cut(masks: Tensor) -> Tensor:
@@ -95,6 +101,8 @@ class Masks:
     def intersection(self, rows: Tensor, others: "Masks", other_rows: Tensor) -> Tensor:
         first, counts = take(self.first_filled, rows), take(self.filled_count, rows)
         distance = take(others.start, other_rows) - take(self.start, rows)
+        (top, bottom), (their_top, their_bottom) = self._span(rows), others._span(other_rows)
+        counts *= (top + distance <= their_bottom) & (bottom + distance >= their_top)
         shared = torch.zeros_like(counts)
         for part in bounded_slices(counts, _WORDS_AT_ONCE):
             pair, entry = expand_runs(first[part], counts[part])
@@ -104,6 +112,14 @@ class Masks:
             both = count_bits(theirs.bitwise_and_(take(self.words, entry)))
             shared[part] = take(offsets(both), offsets(counts[part])).diff()
         return shared
+
+    def _span(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The places of each mask's first and last filled words. Arbitrary for an empty mask."""
+        first = take(self.first_filled, rows)
+        ends = torch.stack([first, first + take(self.filled_count, rows) - 1])
+        if self.place.numel():
+            ends = lookup(self.place, ends.clamp_(0, self.place.shape[0] - 1))
+        return ends[0], ends[1]
 
     def position(self, axis: int) -> Tensor:
         """Masks that overlap well have similar areas."""

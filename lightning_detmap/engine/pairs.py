@@ -21,6 +21,7 @@ from lightning_detmap.engine.primitives import (
 from lightning_detmap.protocols import Protocol
 
 _PAIRS_AT_ONCE = 1 << 17
+_PARTS_AT_ONCE = 16  # many small survivors between large temporaries fragment the heap
 _DENSE = 8  # targets per detection, from which strips pay
 _SLACK = 0.999  # windows are a little too wide, so that rounding can't lose a pair
 
@@ -66,7 +67,7 @@ def passing_pairs(groups: Groups, overlap: Overlap) -> Iterator[Pairs]:
             passing &= iou == take(best, detection)
         found.append(Pairs(detection, target, iou).select(nonzero(passing)))
         # Few pairs pass, and matching has a high cost per call.
-        if sum(part.iou.shape[0] for part in found) >= _PAIRS_AT_ONCE:
+        if len(found) == _PARTS_AT_ONCE or sum(len(part.iou) for part in found) >= _PAIRS_AT_ONCE:
             yield _in_order_of_choice(found, rules)
             found = []
     if found:

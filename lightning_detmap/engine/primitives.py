@@ -22,8 +22,9 @@ def skip_zeros(values: Tensor) -> tuple[Tensor, Tensor]:
     """Indices and elements, without the zeros if leaving them out needs no wait for a device."""
     if not numpy_can_read(values):
         return positions(values), values
-    filled = nonzero(values.bool())
-    return filled, take(values, filled)
+    array = values.numpy()
+    filled = np.flatnonzero(array != 0)
+    return torch.from_numpy(filled), torch.from_numpy(array[filled])
 
 
 def exceeds(left: Tensor, right: Tensor | float) -> Tensor:

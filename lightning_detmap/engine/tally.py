@@ -11,7 +11,7 @@ from lightning_detmap.engine.records import Records, join_records
 from lightning_detmap.settings import Settings
 
 # Matching is hundreds of small operations and some waits for the device, so it runs rarely.
-MATCH_AT_WEIGHT = 1 << 18
+MATCH_AT_WEIGHT = 1 << 19
 _CPU = torch.device("cpu")
 
 
