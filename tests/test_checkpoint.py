@@ -334,3 +334,11 @@ def test_a_resume_into_a_relative_folder(tmp_path, monkeypatch):
     fit("runs", first, max_epochs=1, logger=False)
     fit("runs", second, ckpt_path="last", logger=False)
     assert names(second) == ["best-epoch=1-step=4.ckpt", "last.ckpt"]
+
+
+def test_from_configure_callbacks(tmp_path):
+    callback, model = ours(), Peaked()
+    model.configure_callbacks = lambda: callback
+    trainer = fit(tmp_path, model=model)
+    assert trainer.checkpoint_callbacks == [callback]
+    assert (weight_in(callback.best_model_path), weight_in(callback.last_model_path)) == (4, 8)

@@ -193,11 +193,8 @@ class MeanAPCallback(MeanAPMonitor, AnyModelCheckpoint):
     def _start_afresh(self) -> None:
         super()._start_afresh()
         self._adopt({})
-        self.dirpath, self.last_model_path, self._last_checkpoint_saved = (
-            self._given_dirpath,
-            "",
-            "",
-        )
+        self.dirpath = self._given_dirpath
+        self.last_model_path = self._last_checkpoint_saved = ""
         self._run_id = uuid.uuid4().hex
 
     def _resume(self, trainer: Trainer, state: dict[str, Any], comparable: bool) -> None:

@@ -49,12 +49,13 @@ class SampleOrder:
     @property
     def ranks_in_step(self) -> bool:
         """Whether every rank is known to get the same number of batches."""
-        return self._batches is not None and self._indices is not None
+        return self._indices is not None
 
     @cached_property
     def _indices(self) -> Sequence[int] | None:
         """Read at the first batch, when Lightning's wrapper has drawn this epoch's order."""
-        assert self._batches is not None
+        if self._batches is None:
+            return None
         sampler: Any = self._batches.sampler
         if self._ranks == 1:
             return _as_ids(list(sampler)) if hasattr(sampler, "__len__") else None
