@@ -13,7 +13,7 @@ REPORT_VERSION = 1
 
 @dataclass(frozen=True, eq=False)
 class OperatingPoint:
-    """The figures at one confidence threshold. The means are over the classes with targets."""
+    """The figures at one confidence threshold. Each mean is over the classes that define it."""
 
     confidence: float
     precision: float

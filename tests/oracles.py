@@ -124,7 +124,7 @@ def operating_point(classes, protocol):
 
     def filtered(row, count, at):
         kept = [hit for score, hit in row if score >= at]
-        return sum(kept) / max(len(kept), 1), sum(kept) / count
+        return sum(kept) / len(kept) if kept else np.nan, sum(kept) / count
 
     def interpolated(row, count, at):
         if not row:
@@ -136,7 +136,7 @@ def operating_point(classes, protocol):
 
     def means(rates, at):
         pairs = [rates(row, count, at) for row, count in classes]
-        return np.mean([(p, r, 2 * p * r / (p + r) if p + r else 0) for p, r in pairs], axis=0)
+        return np.nanmean([(p, r, 2 * p * r / (p + r) if r else 0) for p, r in pairs], axis=0)
 
     if protocol == "yolov5-4.0":
         return means(interpolated, 0.1)

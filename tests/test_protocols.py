@@ -49,7 +49,9 @@ def test_filtering_at_the_reported_confidence_gives_the_best_f1(seed, device):
         rerun = mean_ap(kept, targets)
         hits = rerun.ar[:, 0] * rerun.instances
         point = report.at(confidence)
-        assert_close(point.precision_per_class, hits / np.maximum(rerun.detections, 1))
+        assert_close(
+            point.precision_per_class, hits / np.where(rerun.detections, rerun.detections, np.nan)
+        )
         assert_close(point.recall_per_class, rerun.ar[:, 0])
         f1[confidence] = 2 * hits / (rerun.detections + rerun.instances)
         assert_close(point.f1_per_class, f1[confidence])

@@ -20,9 +20,9 @@ def report():
 def test_table(report):
     assert [line.split() for line in str(report).splitlines()] == [
         ["Class", "Images", "Instances", "P", "R", "mAP50", "mAP50-95"],
-        ["all", "2", "4", "0.333", "0.500", "0.333", "0.333"],
+        ["all", "2", "4", "0.667", "0.500", "0.333", "0.333"],
         ["007", "2", "2", "0.667", "1.000", "0.667", "0.667"],
-        ["new\\nline", "1", "2", "0.000", "0.000", "0.000", "0.000"],
+        ["new\\nline", "1", "2", "-", "0.000", "0.000", "0.000"],
     ]
 
 
@@ -83,3 +83,13 @@ def test_from_yolo():
 def test_from_yolo_refuses(labels, message):
     with pytest.raises(ValueError, match=message):
         from_yolo([torch.zeros(0, 6)], torch.tensor([labels]), 640)
+
+
+@pytest.mark.parametrize(("protocol", "own"), [("coco", 1), ("voc12", 1), ("yolov5-4.0", 0.5)])
+def test_a_class_without_detections_has_no_precision(protocol, own):
+    report = mean_ap([pred([HERE], [0.9])], [target([HERE, THERE], [0, 1])], protocol=protocol)
+    point = report.at(0.5)
+    assert (point.precision, point.recall, point.f1) == (1, 0.5, 0.5)
+    assert np.isnan(point.precision_per_class[1])
+    assert np.isnan(report.at(0.95).precision)
+    assert report.precision == own

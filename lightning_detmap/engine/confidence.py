@@ -53,8 +53,11 @@ class Sweep:
         return kept, self._hits_among(kept)
 
     def rates(self, thresholds: Tensor) -> Rates:
-        """What a user gets who filters at each threshold."""
-        return self._with_f1(*self._precision_and_recall(self._kept(thresholds)))
+        """What a user gets who filters at each threshold. No detections have no precision."""
+        kept = self._kept(thresholds)
+        rates = self._with_f1(*self._precision_and_recall(kept))
+        rates.precision.masked_fill_(kept == 0, torch.nan)
+        return rates
 
     def interpolated_rates(self, thresholds: Tensor, hold_top: bool) -> Rates:
         """YOLO's: linear between detections. Above them all P is 1 and R is 0, unless held."""

@@ -55,10 +55,7 @@ def f1_curve(report: Report) -> Figure:
         )
         if defined.any():
             _draw_faint(axes, confidence, f1[defined], label="F1 by class")
-            precision, recall, f1 = (curve[defined].mean(0) for curve in (precision, recall, f1))
-            # Past its peak, precision falls only because classes run out of detections.
-            last_peak = confidence[precision == precision.max()][-1]
-            precision[confidence > np.fmax(last_peak, point.confidence)] = np.nan
+            precision, recall, f1 = map(_mean_of_defined, (precision, recall, f1))
             for values, label, colour, width in [
                 (precision, f"Precision {point.precision:.3f}", BLUE, 1.8),
                 (recall, f"Recall {point.recall:.3f}", ORANGE, 1.8),
@@ -69,6 +66,10 @@ def f1_curve(report: Report) -> Figure:
             axes.plot(point.confidence, point.f1, "o", color=RED)
             _legend(axes, None)
     return figure
+
+
+def _mean_of_defined(curves: np.ndarray) -> np.ndarray:
+    return np.ma.masked_invalid(curves).mean(0).filled(np.nan)
 
 
 def _draw_classes(axes: Axes, report: Report, names: list[str]) -> None:
