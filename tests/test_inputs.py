@@ -292,3 +292,30 @@ def test_repeated_ids_count_once_and_order_ties():
         metric.update([preds[i] for i in ids], [targets[i] for i in ids], sample_ids=form(ids))
     assert metric.report().to_dict() == expected
     assert everything(preds[::-1], targets[::-1])["scores"] != expected["scores"]
+
+
+def padded(images, fill):
+    def pad(key, column):
+        value = {"labels": -1, "masks": 0}.get(key, fill)
+        rows = torch.full((2, *column.shape[1:]), value).to(column.dtype)
+        return torch.cat([rows, column, rows])
+
+    return [{key: pad(key, column) for key, column in image.items()} for image in images]
+
+
+@pytest.mark.parametrize("fill", [0.0, -1.0, math.nan])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"protocol": "voc12"}, {"box_format": "xywh"}, {"iou_type": ("segm", "bbox")}],
+    ids=str,
+)
+def test_padding_rows_are_no_objects(options, fill, device):
+    images = [add_masks(side) for side in random_images(2)]
+    options = options | {"device": device, "confusion_matrix": True}
+    expected = fed(*images, **options).report().to_dict()
+    assert fed(*(padded(side, fill) for side in images), **options).report().to_dict() == expected
+
+
+def test_a_negative_label_with_a_real_box_is_an_object():
+    report = mean_ap([pred([BOX], [0.9], [-1])], [target([BOX, [0, 0, 0, 0]], [-1, -1])])
+    assert (report.classes.tolist(), report.instances.tolist(), report.map) == ([-1], [1], 1)

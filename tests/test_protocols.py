@@ -69,7 +69,7 @@ def test_a_named_threshold_is_compared_as_torch_does():
 
 @pytest.mark.parametrize("seed", range(6))
 def test_confusion_matrix(seed, device):
-    preds, targets = random_images(seed, labels=(2, 10**12, -4), most=4 + 6 * seed, flags=False)
+    preds, targets = random_images(seed, labels=(2, 10**12, 4), most=4 + 6 * seed, flags=False)
     report = fed(preds, targets, device=device, confusion_matrix=True).report()
     cells = report.to_dict()["confusion_matrix"]
     expected = oracles.confusion(preds, targets)

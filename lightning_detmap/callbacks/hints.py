@@ -33,9 +33,11 @@ def sample_boxes(step: StepOutput, settings: Settings) -> BoxSample | None:
     batch = read_batch(step.preds, step.targets, None, replace(settings, iou_types=("bbox",)))
     edges = []
     for objects in (batch.preds, batch.targets):
-        if objects.boxes is None or not objects.boxes.numel():
+        assert objects.boxes is not None
+        boxes = objects.boxes.cpu().double()[objects.labels.cpu() >= 0]  # without padding
+        if not boxes.numel():
             return None
-        edges.append(corners(objects.boxes.cpu().double(), settings.box_format)[:, 2:].numpy())
+        edges.append(corners(boxes, settings.box_format)[:, 2:].numpy())
     fullest = step.targets[int(np.argmax(batch.targets.counts))]
     return BoxSample(edges[0], edges[1], as_tensor(fullest["boxes"]).dtype)
 

@@ -55,6 +55,9 @@ class Boxes:
         low, high = ([take(edge, index) for edge in edges] for edges in (self.low, self.high))
         return Boxes(low, high, take(self.area, index), self.extra_pixel)
 
+    def has_extent(self) -> Tensor:
+        return (self.high[0] > self.low[0]) & (self.high[1] > self.low[1])
+
     def intersection(self, rows: Tensor, others: "Boxes", other_rows: Tensor) -> Tensor:
         def shared_length(axis: int) -> Tensor:
             low = take(self.low[axis], rows).clamp_(min=take(others.low[axis], other_rows))

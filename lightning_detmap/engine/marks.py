@@ -8,6 +8,7 @@ from torch import Tensor
 from lightning_detmap.engine.batch import Batch, join_batches
 from lightning_detmap.engine.execution import engine_mode
 from lightning_detmap.engine.lanes import lanes_for
+from lightning_detmap.engine.primitives import positions
 from lightning_detmap.engine.scene import Scene
 from lightning_detmap.settings import Settings
 
@@ -39,5 +40,8 @@ def mark(batch: Batch, settings: Settings, iou_type: str, confidence: float) -> 
         )
         shown.index_fill_(0, torch.cat([hits, ignored, lineup.over_cap]), False)
         counted, taken = (scene.target_ranges & 1).bool(), in_lane(matching.taken)
-        rows = (flags.nonzero()[:, 0] for flags in (shown, counted & taken, counted & ~taken))
-        return Marks(hits, *rows)
+        detections = scene.preds.select(positions(batch.preds.labels.cpu()))
+        targets = scene.targets.select(positions(batch.targets.labels.cpu()))
+        return Marks(
+            detections[hits], detections[shown], targets[counted & taken], targets[counted & ~taken]
+        )

@@ -98,6 +98,9 @@ class Masks:
         columns: dict = {name: take(getattr(self, name), index) for name in names}
         return replace(self, **columns)
 
+    def has_extent(self) -> Tensor:
+        return self.area > 0
+
     def intersection(self, rows: Tensor, others: "Masks", other_rows: Tensor) -> Tensor:
         first, counts = take(self.first_filled, rows), take(self.filled_count, rows)
         distance = take(others.start, other_rows) - take(self.start, rows)

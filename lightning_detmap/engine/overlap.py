@@ -17,6 +17,9 @@ class Shapes(typing.Protocol):
 
     def select(self, index: Tensor) -> "Shapes": ...
 
+    def has_extent(self) -> Tensor:
+        """(n,) bool: whether it covers any area."""
+
     def intersection(self, rows: Tensor, others: typing.Any, other_rows: Tensor) -> Tensor:
         """The shared area of each pair of rows. `others` is of the same kind."""
 

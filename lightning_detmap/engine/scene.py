@@ -1,6 +1,7 @@
 """A batch made ready for matching: measured, grouped, and its detections put in line."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from lightning_detmap.engine.matching import Matching, match
 from lightning_detmap.engine.overlap import Overlap, Shapes, measure
 from lightning_detmap.engine.pairs import Groups, passing_pairs
 from lightning_detmap.engine.primitives import (
+    extremes,
     falling_keys,
     nonzero,
     owners,
@@ -33,6 +35,7 @@ class Side:
     labels: Tensor  # (n,)
     shapes: dict[str, Shapes]  # by IoU type
     valid: dict[str, Tensor]  # by IoU type, (n,) bool
+    rows: Tensor | None = None  # (n,) of the batch, if it had padding
 
     @classmethod
     def of(cls, objects: Objects, settings: Settings) -> "Side":
@@ -41,7 +44,25 @@ class Side:
         for kind in settings.iou_types:
             measured = measure(objects, kind, settings.box_format, settings.protocol)
             side.shapes[kind], side.valid[kind] = measured
-        return side
+        return side._without_padding() if extremes(side.labels)[0] < 0 else side
+
+    def select(self, column: Tensor) -> Tensor:
+        """A column of the batch -> (n,)."""
+        return column if self.rows is None else take(column, self.rows)
+
+    def _without_padding(self) -> "Side":
+        """Rows with a negative label and no extent only fill a tensor to a fixed length."""
+        extents = [shapes.has_extent() for shapes in self.shapes.values()]
+        rows = nonzero(reduce(torch.logical_or, extents, self.labels >= 0))
+        image = take(self.image, rows)
+        return Side(
+            torch.bincount(image, minlength=self.counts.shape[0]),
+            image,
+            take(self.labels, rows),
+            {kind: shapes.select(rows) for kind, shapes in self.shapes.items()},
+            {kind: take(valid, rows) for kind, valid in self.valid.items()},
+            rows,
+        )
 
 
 class Lineup(NamedTuple):
@@ -62,10 +83,11 @@ class Scene:
         assert targets.flagged is not None
         self.preds, self.targets = Side.of(preds, settings), Side.of(targets, settings)
         self.most_detections = max(preds.counts, default=0)
-        flagged = targets.flagged.bool()
+        flagged = self.targets.select(targets.flagged).bool()
         self.flagged = flagged if flagged.count_nonzero() else None
 
-        scores = preds.scores.double() if preds.scores.dtype == torch.int64 else preds.scores
+        scores = self.preds.select(preds.scores)
+        scores = scores.double() if scores.dtype == torch.int64 else scores
         scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
         finite = (scores * 0) == 0
         self.preds.valid = {kind: valid & finite for kind, valid in self.preds.valid.items()}
@@ -75,7 +97,8 @@ class Scene:
         # As in COCO's files, an object that has a mask has that mask's area, for boxes too.
         own_area = self.targets.shapes.get("segm", self.targets.shapes.get("bbox"))
         assert own_area is not None
-        area = torch.where(targets.area > 0, targets.area.double(), own_area.area)
+        given_area = self.targets.select(targets.area).double()
+        area = torch.where(given_area > 0, given_area, own_area.area)
         self.target_ranges = area_ranges(area, self.rules) * ~flagged
 
     def line_up(self, view: View, rules: Protocol, eligible: Tensor) -> Lineup:
