@@ -60,6 +60,8 @@ class MeanAP(Metric):
         backend: Accepted as in torchmetrics. It has no effect.
         protocol: "coco", "yolov5", "yolov9", "yolov5-4.0", "ultralytics", "voc07" or "voc12".
         fitness_weights: Weights by score name. By default `{"map_50": 0.1, "map": 0.9}`.
+        uncap_dense: Lift the cap in an image and class that has more targets than the cap. By
+            default only the callbacks do, and only without `max_detection_thresholds`.
         area_ranges: `{name: (low, high)}` in square pixels, in place of small, medium and large.
         confusion_matrix: Put a confusion matrix in `report()`.
         warn_on_many_detections: Warn once if an image has more detections than the largest cap.
@@ -90,6 +92,7 @@ class MeanAP(Metric):
         *,
         protocol: str = "coco",
         fitness_weights: Mapping[str, float] | None = None,
+        uncap_dense: bool | None = None,
         area_ranges: Mapping[str, Sequence[float]] | None = None,
         confusion_matrix: bool = False,
         warn_on_many_detections: bool = True,
@@ -103,6 +106,7 @@ class MeanAP(Metric):
             iou_thresholds=iou_thresholds,
             rec_thresholds=rec_thresholds,
             caps=max_detection_thresholds,
+            uncap_dense=uncap_dense or False,
             area_ranges=area_ranges,
         )
         self.settings = Settings(
@@ -115,6 +119,7 @@ class MeanAP(Metric):
             else check_fitness_weights(fitness_weights, rules)
         )
         self.class_metrics = class_metrics
+        self.has_default_caps = max_detection_thresholds is None and uncap_dense is None
         if not warn_on_many_detections:
             self.warn_on_many_detections = False
         self._warned: set[str] = set()
@@ -195,8 +200,11 @@ class MeanAP(Metric):
     def _for_callback(self, confusion_matrix: bool, gather: bool) -> "MeanAP":
         """An empty copy that leaves the warnings to its caller."""
         twin = copy.copy(self)
+        rules = self.settings.protocol
+        if self.has_default_caps and rules.caps:
+            rules = replace(rules, uncap_dense=True)
         twin.settings = replace(
-            self.settings, confusion_matrix=confusion_matrix, extended_summary=False
+            self.settings, protocol=rules, confusion_matrix=confusion_matrix, extended_summary=False
         )
         twin._to_sync, twin._silent = gather, True
         twin.reset()

@@ -22,6 +22,7 @@ class Protocol:
 
     # What is counted
     caps: tuple[int, ...] = (1, 10, 100)  # detections per image and class, rising
+    uncap_dense: bool = False  # no cap in an image and class with more targets than the cap
     area_limits: tuple[float, float] = (0, 1e10)
     area_ranges: tuple[tuple[str, float, float], ...] = (
         ("small", 0, 32**2),

@@ -93,6 +93,7 @@ class Report:
     instances: np.ndarray  # (classes,) counted targets
     detections: np.ndarray  # (classes,)
     beyond_cap: np.ndarray  # (classes,) targets that the detection cap puts out of reach
+    uncapped: int  # pairs of image and class in which `uncap_dense` lifted the cap
     bad_detections: int  # not finite, or inverted
     confusion_matrix: ConfusionMatrix | None
     worst_images: list[ImageErrors]

@@ -51,9 +51,8 @@ class Results:
             headline = self._views[self.settings.headline(iou_type)]
             by_class = self._views[View(iou_type)]
             with engine_mode(self.records.device):
-                scores = headline.scores(
-                    with_rates=not self.weights.keys().isdisjoint(OPERATING_SCORES)
-                )
+                weighed = not self.weights.keys().isdisjoint(OPERATING_SCORES)
+                scores = headline.scores(headline.rates(headline.confidence) if weighed else None)
                 extended = extended_summary(headline) if self.settings.extended_summary else {}
                 ap, ar = self._per_class(by_class) if class_metrics else (math.nan, math.nan)
             fitnesses.append(fitness(scores, self.weights))
@@ -70,19 +69,24 @@ class Results:
         result["classes"] = classes.int() if torch.equal(classes.int().long(), classes) else classes
         return result
 
-    def report(self, iou_type: str, class_names: Mapping[int, str]) -> Report:
+    def report(
+        self, iou_type: str, class_names: Mapping[int, str], confidence: float | None = None
+    ) -> Report:
+        """A given `confidence` replaces the protocol's own operating point."""
         headline = self._views[self.settings.headline(iou_type)]
         by_class = self._views[View(iou_type)]
         rules, ranking = by_class.rules, by_class.ranking
         with engine_mode(self.records.device):
-            scores = headline.scores(with_rates=True)
+            rates = Evaluation.rates if confidence is None else Evaluation.filtered_rates
+            confidence = headline.confidence if confidence is None else confidence
+            scores = headline.scores(rates(headline, confidence))
             sweep, _ = by_class.swept
             grid = _confidence_grid(sweep.scores)
             best_confidence, best_f1 = map(_host, sweep.best_class_thresholds())
             spread = errors.target_spread(by_class)
             undefined = ranking.targets[0, :, None] == 0
             curves = precision_on_grid(by_class.curves, rules).masked_fill_(undefined, torch.nan)
-            worst = errors.worst_images(headline, _WORST_IMAGES).tolist()
+            worst = errors.worst_images(headline, confidence, _WORST_IMAGES).tolist()
             return Report(
                 protocol=rules.name,
                 iou_type=iou_type,
@@ -95,7 +99,7 @@ class Results:
                 recall_thresholds=np.array(rules.recall_thresholds),
                 pr_curves=_host(curves.transpose(0, 1)),
                 operating_index=rules.operating_index,
-                operating_point=_point(headline.confidence, *by_class.rates(headline.confidence)),
+                operating_point=_point(confidence, *rates(by_class, confidence)),
                 best_confidence=best_confidence,
                 best_f1=best_f1,
                 confidence_curves=ConfidenceCurves(
@@ -106,6 +110,11 @@ class Results:
                 instances=_host(ranking.targets[0]),
                 detections=_host(ranking.starts.diff()),
                 beyond_cap=_host(spread.beyond_cap),
+                uncapped=int(
+                    (
+                        spread if headline is by_class else errors.target_spread(headline)
+                    ).uncapped.sum()
+                ),
                 bad_detections=self.bad_detections,
                 confusion_matrix=self._confusion_matrix(by_class),
                 worst_images=[ImageErrors(*row) for row in worst],

@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_detmap.engine.records import Records
 from lightning_detmap.settings import Settings
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 _ALIGNMENT = 8
 
 
@@ -44,6 +44,8 @@ def unpack_records(data: Tensor, settings: Settings) -> Records:
             f"This MeanAP state has format version {header['version']}, but this release reads up "
             f"to {STATE_VERSION}: upgrade lightning-detmap"
         )
+    if header["version"] == 1:
+        header["settings"]["uncap_dense"] = False
     for name, ours in _described(settings).items():
         if (theirs := header["settings"][name]) != ours:
             raise ValueError(f"Can't use a MeanAP state with {name}={theirs} where {name}={ours}")

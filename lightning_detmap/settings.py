@@ -34,6 +34,10 @@ class Settings:
         check_choice("average", self.average, ("macro", "micro"))
         check_flag("extended_summary", self.extended_summary)
         check_flag("confusion_matrix", self.confusion_matrix)
+        if self.extended_summary and self.protocol.uncap_dense:
+            raise ValueError(
+                "`extended_summary` has an array per cap, so it excludes `uncap_dense`"
+            )
 
     @property
     def views(self) -> list[View]:
@@ -55,6 +59,7 @@ class Settings:
             "iou_types": list(self.iou_types),
             "iou_thresholds": list(rules.iou_thresholds),
             "max_detection_thresholds": list(rules.caps),
+            "uncap_dense": rules.uncap_dense,
             # As text, since JSON has no infinity.
             "area_ranges": [
                 f"{name}: {low:.17g} to {high:.17g}" for name, low, high in rules.area_ranges
@@ -86,10 +91,12 @@ def read_protocol(
     iou_thresholds: Iterable[float] | None,
     rec_thresholds: Iterable[float] | None,
     caps: Iterable[int] | None,
+    uncap_dense: bool,
     area_ranges: Mapping[str, Sequence[float]] | None,
 ) -> Protocol:
     """A preset with the user's grids in place of its own."""
     check_choice("protocol", name, PRESETS)
+    check_flag("uncap_dense", uncap_dense)
     rules = PRESETS[name]
     for argument, value, defined in [
         ("rec_thresholds", rec_thresholds, rules.integration == "mean"),
@@ -107,6 +114,7 @@ def read_protocol(
         recall_thresholds=_numbers("rec_thresholds", rec_thresholds, 0, 1)
         or rules.recall_thresholds,
         caps=tuple(sorted(map(int, limits))) or rules.caps,
+        uncap_dense=uncap_dense and bool(rules.caps),
         area_ranges=rules.area_ranges if area_ranges is None else _named_ranges(area_ranges),
     )
 

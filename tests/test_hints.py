@@ -41,7 +41,9 @@ def said(folder, images, precision=32, **options):
         (changed(0, "boxes", lambda x: x / 250), {}, "multiply the predicted"),
         (changed(1, "boxes", lambda x: x / 250), {}, "multiply the target"),
         (perfect(), {"class_names": ["a", "b"]}, "no name for label 2"),
-        (perfect([0] * 150), {}, "200 targets out of reach"),
+        (perfect([0] * 150), {}, "AP has no cap there"),
+        (perfect([0] * 150), {"metric": MeanAP(uncap_dense=False)}, "200 targets out of reach"),
+        (perfect(), {"precision": "16-true"}, "use '16-mixed'"),
         (perfect(), {"precision": "bf16-true"}, "bf16-mixed"),
     ],
 )
@@ -78,3 +80,12 @@ def untrained(labels):
 )
 def test_a_healthy_run_says_nothing(images, options, tmp_path):
     assert said(tmp_path, images, **options) == []
+
+
+@pytest.mark.parametrize(("caps", "expected"), [(None, 1), ([1, 10, 100], 67 / 101)])
+def test_a_dense_image_is_capped_only_on_request(caps, expected, tmp_path):
+    metric = MeanAP(max_detection_thresholds=caps, warn_on_many_detections=False)
+    trainer = make_trainer(tmp_path, MeanAPMonitor(metric, figures_every=0))
+    [scores] = trainer.validate(Replay(), loader(*perfect([0] * 150)), verbose=False)
+    assert scores["val/map"] == pytest.approx(expected)
+    assert metric(*perfect([0] * 150))["map"] == pytest.approx(67 / 101)

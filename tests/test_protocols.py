@@ -115,3 +115,23 @@ def test_fitness_weights():
 def test_bad_arguments_fail_at_construction(options, message):
     with pytest.raises(ValueError, match=message):
         MeanAP(**options)
+
+
+@pytest.mark.parametrize("average", ["macro", "micro"])
+def test_the_cap_is_lifted_only_where_targets_exceed_it(average, device):
+    boxes = [[20 * i, 0, 20 * i + 10, 10] for i in range(150)]
+    late = pred([[0, 50, 9, 59]] * 100 + boxes[:1], [0.2] * 100 + [0.1])
+    images = [pred(boxes, [0.9] * 150), late], [target(boxes), target(boxes[:1])]
+    stock = fed(*images, device=device, average=average).report()
+    lifted = fed(*images, device=device, average=average, uncap_dense=True).report()
+    assert (stock.ar[0, 0], stock.beyond_cap.sum(), stock.uncapped) == (100 / 151, 50, 0)
+    assert (lifted.ar[0, 0], lifted.beyond_cap.sum(), lifted.uncapped) == (150 / 151, 0, 1)
+    assert lifted["mar_100"] == stock["mar_100"]
+    assert_close(lifted.map, 100 / 101)
+
+
+def test_crowds_do_not_lift_the_cap():
+    boxes = [[20 * i, 0, 20 * i + 10, 10] for i in range(3)]
+    images = [pred(boxes, [0.7, 0.8, 0.9])], [target(boxes, iscrowd=[0, 0, 1])]
+    report = mean_ap(*images, max_detection_thresholds=[2], uncap_dense=True)
+    assert (report.ar[0, 0], report.uncapped) == (0.5, 0)

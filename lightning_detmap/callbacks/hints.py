@@ -17,6 +17,15 @@ from lightning_detmap.inputs import read_batch
 from lightning_detmap.report import Report, bad_detections_warning
 from lightning_detmap.settings import Settings
 
+_CAP_LIFTED = (
+    "Some images have more targets of one class than the detection cap, so AP has no cap there, "
+    "unlike pycocotools'. To keep it, pass `metric=MeanAP(max_detection_thresholds=[1, 10, 100])`."
+)
+_ROUNDING = {
+    "bf16-true": (torch.bfloat16, "1003 becomes 1004"),
+    "16-true": (torch.float16, "1025.5 becomes 1026"),
+}
+
 
 class BoxSample(NamedTuple):
     """What one batch's boxes looked like."""
@@ -51,6 +60,7 @@ def hints(
         "labels": _mismatched_labels(report),
         "names": _unnamed_labels(report, names),
         "cap": _cap_too_low(report),
+        "uncapped": report.uncapped and _CAP_LIFTED,
         "scale": boxes and _mismatched_scale(report, boxes),
         "rounding": boxes and _rounded_targets(boxes, precision),
     }
@@ -123,11 +133,13 @@ def _mismatched_scale(report: Report, boxes: BoxSample) -> str | None:
 
 
 def _rounded_targets(boxes: BoxSample, precision: str) -> str | None:
-    if precision != "bf16-true" or boxes.target_dtype != torch.bfloat16:
+    dtype, example = _ROUNDING.get(precision, (None, ""))
+    if boxes.target_dtype != dtype:
         return None
     return (
-        "precision='bf16-true' has rounded the target boxes (1003 becomes 1004): use 'bf16-mixed', "
-        "or have the loader give them as integer tensors or NumPy arrays."
+        f"precision={precision!r} has rounded the target boxes ({example}): use "
+        f"{precision.replace('true', 'mixed')!r}, or have the loader give them as integer tensors "
+        "or NumPy arrays."
     )
 
 

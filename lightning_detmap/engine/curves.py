@@ -132,11 +132,12 @@ def average_precision(curves: Curves, rules: Protocol) -> Tensor:
     return area.masked_fill_(curves.targets == 0, torch.nan)
 
 
-def recall_within_caps(curves: Curves, rank: Tensor, caps: tuple[int, ...]) -> Tensor:
+def recall_within_caps(curves: Curves, rank: Tensor, rules: Protocol) -> Tensor:
     """(caps, thresholds, classes), NaN without targets."""
     hit_rank = curves.at_hits(rank)
-    found = [curves.total(hit_rank < cap) for cap in caps[:-1]]
-    return torch.stack([*found, curves.found]).double() / curves.targets
+    applied = None if rules.uncap_dense else rules.cap  # by the matching
+    found = [curves.found if cap == applied else curves.total(hit_rank < cap) for cap in rules.caps]
+    return torch.stack(found).double() / curves.targets
 
 
 def _hits_needed(targets: Tensor, grid: Tensor, beyond: bool) -> Tensor:

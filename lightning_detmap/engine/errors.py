@@ -14,6 +14,7 @@ class Spread(NamedTuple):
 
     images: Tensor  # that hold a counted target of the class
     beyond_cap: Tensor  # targets that no detection within the cap is left for
+    uncapped: Tensor  # images in which `uncap_dense` lifted the cap
 
 
 def confusion_cells(evaluation: Evaluation) -> Tensor:
@@ -30,11 +31,11 @@ def confusion_cells(evaluation: Evaluation) -> Tensor:
     return torch.cat([detected, undetected])
 
 
-def worst_images(evaluation: Evaluation, limit: int) -> Tensor:
-    """(at most limit, 3): id, false positives and misses, at the operating confidence."""
+def worst_images(evaluation: Evaluation, confidence: float, limit: int) -> Tensor:
+    """(at most limit, 3): id, false positives and misses, at this confidence."""
     records, (sweep, rows) = evaluation.records, evaluation.swept
     images = records.images
-    kept = nonzero(sweep.scores >= evaluation.confidence)
+    kept = nonzero(sweep.scores >= confidence)
     image = take(records.detections.image, take(rows, kept))
     hits = torch.zeros_like(images.ids).scatter_add_(0, image, take(sweep.hit, kept).long())
     false_positives = torch.bincount(image, minlength=hits.shape[0]) - hits
@@ -54,5 +55,9 @@ def target_spread(evaluation: Evaluation) -> Spread:
     )
     used, sizes = groups.unique(return_counts=True)
     excess = (sizes - (evaluation.rules.cap or 2**62)).clamp_(min=0)
-    beyond_cap = torch.zeros_like(ranking.classes).scatter_add_(0, used % classes, excess)
-    return Spread(torch.bincount(used % classes, minlength=classes), beyond_cap)
+    used %= classes
+    none = torch.zeros_like(ranking.classes)
+    images = torch.bincount(used, minlength=classes)
+    if evaluation.rules.uncap_dense:
+        return Spread(images, none, none.scatter_add(0, used, excess.sign()))
+    return Spread(images, none.scatter_add(0, used, excess), none)

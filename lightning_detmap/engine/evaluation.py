@@ -47,8 +47,9 @@ class Evaluation:
         by_range = in_parallel(in_range, range(self.lanes.ranges), self.records.device, work)
         ap, recall = map(torch.stack, zip(*by_range, strict=True))
         figures = {"ap": ap, "recall": recall}
-        if caps := self.rules.caps:
-            figures["capped_recall"] = recall_within_caps(self.curves, self.ranking.rank, caps)
+        if self.rules.caps:
+            rank = self.ranking.rank
+            figures["capped_recall"] = recall_within_caps(self.curves, rank, self.rules)
         return {name: figure.cpu().numpy() for name, figure in figures.items()}
 
     @cached_property
@@ -65,14 +66,20 @@ class Evaluation:
         rates = confidence.protocol_rates(self.swept[0], self.rules, at)
         return [rate[:, 0].cpu().numpy() for rate in rates]
 
-    def scores(self, with_rates: bool) -> dict[str, float]:
+    def filtered_rates(self, threshold: float) -> list[np.ndarray]:
+        """The same for `scores >= threshold`, which no protocol interpolates."""
+        sweep = self.swept[0]
+        return [
+            rate[:, 0].cpu().numpy() for rate in sweep.rates(sweep.scores.new_tensor([threshold]))
+        ]
+
+    def scores(self, rates: list[np.ndarray] | None) -> dict[str, float]:
         scores = {
             name: defined_mean(self.figures[source.figure][source.row, source.thresholds])
             if source
             else math.nan
             for name, source in score_sources(self.rules).items()
         }
-        if with_rates:
-            means = map(defined_mean, self.rates(self.confidence))
-            scores.update(zip(OPERATING_SCORES, means, strict=True))
+        if rates:
+            scores.update(zip(OPERATING_SCORES, map(defined_mean, rates), strict=True))
         return scores

@@ -119,6 +119,9 @@ class Scene:
         keep, over_cap = take(eligible, rows), rows[:0]
         if capped:
             beyond = rank >= cap
+            if rules.uncap_dense:
+                counted = take(groups.targets, nonzero((self.target_ranges & 1).bool()))
+                beyond &= take(torch.bincount(counted, minlength=groups.total) <= cap, group)
             keep, over_cap = keep & ~beyond, take(rows, nonzero(beyond))
         if (kept := nonzero(keep)).shape != keep.shape:
             rows, group, rank = (take(column, kept) for column in (rows, group, rank))
