@@ -11,7 +11,7 @@ _HOMES = {
     "Report": "report",
     "from_yolo": "yolo",
     "mean_ap": "metric",
-    "read_record": "callbacks.record",
+    "read_record": "callbacks.checkpoints.record",
 }
 __all__ = [
     "MeanAP",
@@ -25,8 +25,8 @@ __all__ = [
 
 if TYPE_CHECKING:
     from lightning_detmap.callbacks.checkpoint import MeanAPCallback
+    from lightning_detmap.callbacks.checkpoints.record import read_record
     from lightning_detmap.callbacks.monitor import MeanAPMonitor
-    from lightning_detmap.callbacks.record import read_record
     from lightning_detmap.metric import MeanAP, mean_ap
     from lightning_detmap.report import Report
     from lightning_detmap.yolo import from_yolo

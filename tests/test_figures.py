@@ -21,9 +21,9 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from benchmarks.workloads import generated
 from lightning_detmap import MeanAP, MeanAPCallback, MeanAPMonitor, figures, mean_ap
-from lightning_detmap.callbacks import loggers
-from lightning_detmap.callbacks.gallery import Gallery
-from lightning_detmap.callbacks.outputs import StepOutput
+from lightning_detmap.callbacks.loaders.outputs import StepOutput
+from lightning_detmap.callbacks.logging import loggers
+from lightning_detmap.callbacks.logging.gallery import Gallery
 from lightning_detmap.figures.canvas import render
 from tests.scenes import add_masks, pred, random_images, target
 from tests.training import Peaked, Replay, events, fit, loader, make_trainer, train_loader

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from pytorch_lightning import LightningModule, Trainer
 
-from lightning_detmap.callbacks.compat import AnyModelCheckpoint, callbacks_of, is_a, is_trial
+from lightning_detmap.callbacks.checkpoints.storage import save_atomically, states_of_run
+from lightning_detmap.callbacks.internals import AnyModelCheckpoint, callbacks_of, is_a, is_trial
 from lightning_detmap.callbacks.monitor import MeanAPMonitor
-from lightning_detmap.callbacks.storage import save_atomically, states_of_run
 from lightning_detmap.metric import MeanAP
 from lightning_detmap.names import ClassNames
 

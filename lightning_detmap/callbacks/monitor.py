@@ -8,12 +8,8 @@ from typing import Any
 import torch
 from pytorch_lightning import LightningModule, Trainer
 
-from lightning_detmap.callbacks import compat, loggers, tensorboard
-from lightning_detmap.callbacks.console import Adviser, print_tables
-from lightning_detmap.callbacks.failures import optional_work, raise_on_all_ranks
-from lightning_detmap.callbacks.outputs import read_output
-from lightning_detmap.callbacks.painter import Painter
-from lightning_detmap.callbacks.record import (
+from lightning_detmap.callbacks import internals
+from lightning_detmap.callbacks.checkpoints.record import (
     RECORD_KEY,
     RECORD_VERSION,
     Record,
@@ -21,15 +17,20 @@ from lightning_detmap.callbacks.record import (
     make_record,
     scoring_rule,
 )
-from lightning_detmap.callbacks.run import Run
-from lightning_detmap.callbacks.sampling import SampleOrder
+from lightning_detmap.callbacks.failures import optional_work, raise_on_all_ranks
+from lightning_detmap.callbacks.loaders.evaluation import Run
+from lightning_detmap.callbacks.loaders.identity import SampleOrder
+from lightning_detmap.callbacks.loaders.outputs import read_output
+from lightning_detmap.callbacks.logging import loggers, tensorboard
+from lightning_detmap.callbacks.logging.console import Adviser, print_tables
+from lightning_detmap.callbacks.logging.renderer import Painter
 from lightning_detmap.metric import MeanAP
 from lightning_detmap.names import ClassNames, read_class_names
 from lightning_detmap.report import Report
 from lightning_detmap.scores import defined_scores
 
 
-class MeanAPMonitor(compat.AnyCallback):
+class MeanAPMonitor(internals.AnyCallback):
     """Scores what `validation_step` and `test_step` return. It saves no checkpoints.
 
     Args:
@@ -115,10 +116,10 @@ class MeanAPMonitor(compat.AnyCallback):
                 SampleOrder(loader, trainer.world_size),
                 self._draws(trainer),
             )
-            for index, loader in enumerate(compat.evaluation_loaders(trainer))
+            for index, loader in enumerate(internals.evaluation_loaders(trainer))
         ]
         if sum(run.order.pin() for run in self._runs):
-            compat.restart_loaders(trainer)
+            internals.restart_loaders(trainer)
         if self._draws(trainer):
             self._painter.warm_up()
 
@@ -164,7 +165,7 @@ class MeanAPMonitor(compat.AnyCallback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking:
             return
-        step = compat.logging_step(trainer)
+        step = internals.logging_step(trainer)
         if _is_training(trainer):
             self._keep_if_best(trainer)
         if not trainer.is_global_zero:
@@ -194,13 +195,15 @@ class MeanAPMonitor(compat.AnyCallback):
         self._record = None
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        callbacks = compat.callbacks_of(trainer)
-        averaging = [other for other in callbacks if compat.is_a(other, "WeightAveraging")]
+        callbacks = internals.callbacks_of(trainer)
+        averaging = [other for other in callbacks if internals.is_a(other, "WeightAveraging")]
         if any(other.should_update(epoch_idx=trainer.current_epoch) for other in averaging):
             self._record = None
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if any(compat.is_a(c, "StochasticWeightAveraging") for c in compat.callbacks_of(trainer)):
+        if any(
+            internals.is_a(c, "StochasticWeightAveraging") for c in internals.callbacks_of(trainer)
+        ):
             self._record = None  # it now puts weights in place that were never validated
         super().on_train_end(trainer, pl_module)
 
@@ -267,7 +270,7 @@ class MeanAPMonitor(compat.AnyCallback):
     def _draws(self, trainer: Trainer) -> bool:
         if not (self.figures_every and trainer.loggers and trainer.is_global_zero):
             return False
-        if trainer.sanity_checking or compat.is_trial(trainer):
+        if trainer.sanity_checking or internals.is_trial(trainer):
             return False
         return not _is_training(trainer) or self._validations % self.figures_every == 0
 
@@ -287,14 +290,14 @@ class MeanAPMonitor(compat.AnyCallback):
             for name, value in run.scores().items():
                 key = f"{run.group}/{name}"
                 if math.isnan(value):
-                    compat.withdraw(trainer, key)
+                    internals.withdraw(trainer, key)
                 else:
                     # Every rank has the same value: "max" passes it on, where "mean" would round.
                     pl_module.log(key, value, name == "fitness", sync_dist=True, reduce_fx="max")
         # `log` would cost a collective per class, so these go to the loggers directly.
         by_class = {key: ap for run in self._runs for key, (_, ap) in run.class_scores().items()}
         for key in self._class_keys - by_class.keys():
-            compat.withdraw(trainer, key)
+            internals.withdraw(trainer, key)
         self._class_keys = set(by_class)
         trainer.callback_metrics.update({key: torch.tensor(ap) for key, ap in by_class.items()})
 

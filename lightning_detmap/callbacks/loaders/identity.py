@@ -13,7 +13,7 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from lightning_detmap.callbacks.compat import is_a
+from lightning_detmap.callbacks.internals import is_a
 
 
 class SampleOrder:

@@ -6,8 +6,8 @@ from typing import Any
 
 from pytorch_lightning import Trainer
 
-from lightning_detmap.callbacks.run import Run
-from lightning_detmap.callbacks.storage import peek
+from lightning_detmap.callbacks.checkpoints.storage import peek
+from lightning_detmap.callbacks.loaders.evaluation import Run
 from lightning_detmap.metric import MeanAP
 from lightning_detmap.report import plain_number
 

@@ -14,11 +14,11 @@ from PIL import Image
 from pytorch_lightning import Trainer
 
 from lightning_detmap import figures
-from lightning_detmap.callbacks import tensorboard
-from lightning_detmap.callbacks.compat import is_a
 from lightning_detmap.callbacks.failures import optional_work
-from lightning_detmap.callbacks.painter import Painter
-from lightning_detmap.callbacks.run import Run
+from lightning_detmap.callbacks.internals import is_a
+from lightning_detmap.callbacks.loaders.evaluation import Run
+from lightning_detmap.callbacks.logging import tensorboard
+from lightning_detmap.callbacks.logging.renderer import Painter
 from lightning_detmap.figures.images import marked_images
 from lightning_detmap.names import kept_apart
 from lightning_detmap.protocols import CONFUSION_CONFIDENCE

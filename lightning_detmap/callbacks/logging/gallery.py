@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_detmap.callbacks.outputs import StepOutput
+from lightning_detmap.callbacks.loaders.outputs import StepOutput
 from lightning_detmap.engine.batch import Batch, Objects
 from lightning_detmap.engine.boxes import corners
 from lightning_detmap.engine.marks import mark

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lightning_detmap.callbacks.outputs import StepOutput
+from lightning_detmap.callbacks.loaders.outputs import StepOutput
 from lightning_detmap.engine.boxes import corners
 from lightning_detmap.fields import as_tensor
 from lightning_detmap.inputs import read_batch

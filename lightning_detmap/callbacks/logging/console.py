@@ -7,9 +7,9 @@ from typing import Any
 
 from pytorch_lightning import Trainer
 
-from lightning_detmap.callbacks.compat import callbacks_of
-from lightning_detmap.callbacks.hints import hints
-from lightning_detmap.callbacks.run import Run
+from lightning_detmap.callbacks.internals import callbacks_of
+from lightning_detmap.callbacks.loaders.evaluation import Run
+from lightning_detmap.callbacks.logging.hints import hints
 from lightning_detmap.table import class_table
 
 

@@ -9,8 +9,8 @@ from tabulate import tabulate
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard.summary import hparams
 
-from lightning_detmap.callbacks.compat import is_a
-from lightning_detmap.callbacks.record import Record
+from lightning_detmap.callbacks.checkpoints.record import Record
+from lightning_detmap.callbacks.internals import is_a
 from lightning_detmap.report import Report
 from lightning_detmap.table import class_table
 

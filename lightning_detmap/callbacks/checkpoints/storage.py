@@ -10,8 +10,8 @@ from typing import Any
 import fsspec
 from pytorch_lightning import Trainer
 
-from lightning_detmap.callbacks.compat import is_a
 from lightning_detmap.callbacks.failures import optional_work
+from lightning_detmap.callbacks.internals import is_a
 
 
 def save_atomically(trainer: Trainer, path: str) -> None:

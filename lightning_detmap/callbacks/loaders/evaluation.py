@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 
 from lightning_detmap.callbacks.failures import optional_work
-from lightning_detmap.callbacks.gallery import Gallery
-from lightning_detmap.callbacks.hints import BoxSample, sample_boxes
-from lightning_detmap.callbacks.outputs import StepOutput
-from lightning_detmap.callbacks.sampling import SampleOrder
+from lightning_detmap.callbacks.loaders.identity import SampleOrder
+from lightning_detmap.callbacks.loaders.outputs import StepOutput
+from lightning_detmap.callbacks.logging.gallery import Gallery
+from lightning_detmap.callbacks.logging.hints import BoxSample, sample_boxes
 from lightning_detmap.metric import MeanAP
 from lightning_detmap.report import Report
 

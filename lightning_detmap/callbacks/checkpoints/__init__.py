@@ -1,0 +1,1 @@
+"""Keeping the best files, and the record of what their weights scored."""

@@ -1,0 +1,1 @@
+"""Evaluating a loader: what its steps returned, and which images those were."""
