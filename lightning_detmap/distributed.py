@@ -1,10 +1,30 @@
 """Brings every rank's bytes to every rank, in two collectives."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from lightning_detmap.engine.execution import engine_mode
+from lightning_detmap.engine.records import Records, interleave_records
+from lightning_detmap.serialization import pack_records, unpack_records
+from lightning_detmap.settings import Settings
+
+
+def gather_records(
+    records: Records,
+    settings: Settings,
+    gather: Callable | None = None,
+    group: Any = None,
+    stay: bool = False,
+) -> Records:
+    """Every rank's records. Unless they are to `stay`, they go to the backend's device."""
+    parts = (gather or gather_bytes)(pack_records(records, settings), group=group)
+    device = records.device if stay or parts[0].is_cpu else parts[0].device
+    with engine_mode(device):
+        return interleave_records([unpack_records(part, settings) for part in parts], device)
 
 
 def gather_bytes(data: Tensor, group: Any = None) -> list[Tensor]:

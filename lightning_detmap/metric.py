@@ -1,8 +1,6 @@
 """`MeanAP`: the engine behind torchmetrics' `Metric` interface."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from os import PathLike
 from typing import Any
 
@@ -13,11 +11,11 @@ from torchmetrics.utilities import rank_zero_warn
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
 from lightning_detmap import coco_format
-from lightning_detmap.distributed import gather_bytes
+from lightning_detmap.distributed import gather_records
 from lightning_detmap.engine.batch import Batch
-from lightning_detmap.engine.execution import engine_mode, working_device
+from lightning_detmap.engine.execution import working_device
 from lightning_detmap.engine.recording import match_batches
-from lightning_detmap.engine.records import Records, interleave_records
+from lightning_detmap.engine.records import Records
 from lightning_detmap.engine.tally import Tally
 from lightning_detmap.fields import Images
 from lightning_detmap.inputs import SampleIds, read_batch
@@ -74,7 +72,6 @@ class MeanAP(Metric):
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
     warn_on_many_detections = True
-    _silent = False
     _computed: Any
     _forward_cache: Any
 
@@ -197,19 +194,6 @@ class MeanAP(Metric):
             )
         coco_format.write_coco(name, preds, target, self.settings)
 
-    def _for_callback(self, confusion_matrix: bool, gather: bool) -> "MeanAP":
-        """An empty copy that leaves the warnings to its caller."""
-        twin = copy.copy(self)
-        rules = self.settings.protocol
-        if self.has_default_caps and rules.caps:
-            rules = replace(rules, uncap_dense=True)
-        twin.settings = replace(
-            self.settings, protocol=rules, confusion_matrix=confusion_matrix, extended_summary=False
-        )
-        twin._to_sync, twin._silent = gather, True
-        twin.reset()
-        return twin
-
     def _read(self, preds: Images, target: Images, sample_ids: SampleIds | None) -> Batch:
         if self._is_synced:
             raise TorchMetricsUserError("The metric is synced: call `unsync()` before adding to it")
@@ -243,7 +227,7 @@ class MeanAP(Metric):
         return results
 
     def _warn_once(self, topic: str, message: str) -> None:
-        if not self._silent and topic not in self._warned:
+        if topic not in self._warned:
             self._warned.add(topic)
             rank_zero_warn(message)
 
@@ -254,13 +238,8 @@ class MeanAP(Metric):
     ) -> Records:
         if not self.distributed_available_fn():
             return records
-        gather = gather or self.dist_sync_fn or gather_bytes
-        parts = gather(pack_records(records, self.settings), group=group or self.process_group)
-        device = records.device if self.compute_on_cpu or parts[0].is_cpu else parts[0].device
-        with engine_mode(device):
-            return interleave_records(
-                [unpack_records(part, self.settings) for part in parts], device
-            )
+        gather, group = gather or self.dist_sync_fn, group or self.process_group
+        return gather_records(records, self.settings, gather, group, stay=self.compute_on_cpu)
 
     def sync(
         self,

@@ -44,3 +44,8 @@ def kept_apart(names: list[str], labels: Sequence[int], form: str = "{} ({})") -
 def printable(name: str) -> str:
     """With line breaks and terminal codes spelled out."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)
+
+
+def encodable(text: str, encoding: str) -> str:
+    """With the characters that the encoding lacks spelled out."""
+    return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -87,7 +87,6 @@ def test_forms_of_output(step, extract, tmp_path):
 @pytest.mark.parametrize(
     "output",
     [
-        None,
         torch.zeros(()),
         {"loss": 1},
         [torch.zeros(1, 6)],

@@ -219,7 +219,7 @@ def test_the_record(tmp_path):
     callback = ours(class_names=["cat"])
     fit(tmp_path, callback, model=Odd())
     record = read_record(callback.best_model_path)
-    assert (record["version"], record["protocol"], record["epoch"]) == (1, "coco", 1)
+    assert (record["version"], record["protocol"], record["epoch"]) == (2, "coco", 1)
     assert record["fitness_weights"] == {"map_50": 0.1, "map": 0.9}
     assert record["scores"]["map"] == 1
     report = record["reports"]["bbox"]

@@ -22,7 +22,7 @@ from tensorboard.util.tensor_util import make_ndarray
 from benchmarks.workloads import generated
 from lightning_detmap import MeanAP, MeanAPCallback, MeanAPMonitor, figures, mean_ap
 from lightning_detmap.callbacks.loaders.outputs import StepOutput
-from lightning_detmap.callbacks.logging import loggers
+from lightning_detmap.callbacks.logging import figures as logged_figures
 from lightning_detmap.callbacks.logging.gallery import Gallery
 from lightning_detmap.figures.canvas import render
 from tests.scenes import add_masks, pred, random_images, target
@@ -172,10 +172,10 @@ def test_the_drawing_process_does_not_import_torch():
 
 @pytest.mark.parametrize("broken", [partial(divmod, 1, 0), partial(os._exit, 1)])
 def test_a_failure_to_draw_ends_nothing(broken, tmp_path, monkeypatch):
-    def drawings(*args, original=loggers._drawings):
+    def drawings(*args, original=logged_figures._drawings):
         return [("broken", broken), next(original(*args))]
 
-    monkeypatch.setattr(loggers, "_drawings", drawings)
+    monkeypatch.setattr(logged_figures, "_drawings", drawings)
     with pytest.warns(UserWarning, match="Could not draw val/broken"):
         trainer = fit(tmp_path, MeanAPCallback(), max_epochs=2)
     assert len(events(trainer.log_dir).Images("val/pr_curve")) == 2

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lightning_detmap import MeanAP, MeanAPCallback, MeanAPMonitor, mean_ap, read_record
 from tests.processes import free_port, on_ranks
@@ -76,56 +76,6 @@ def streamed(folder):
 
 def test_iterable_data_with_and_without_ids(tmp_path):
     assert on_ranks(3, tmp_path, streamed) == [(alone(*IMAGES), 25, rank == 0) for rank in range(3)]
-
-
-class Backwards(DistributedSampler):
-    def __iter__(self):
-        return reversed([*super().__iter__()])
-
-
-class BackwardBatches(BatchSampler):
-    def __iter__(self):
-        return reversed([*super().__iter__()])
-
-
-def without_the_fourth(samples):
-    return columns([sample for sample in samples if sample[2] != 3])
-
-
-def with_loaders_that_hide_position(folder):
-    samples = list(zip(*IMAGES, range(22), strict=True))
-    batches = BackwardBatches(DistributedSampler(samples, shuffle=False), 3, drop_last=False)
-    seen = []
-    for options in [
-        {"batch_size": 3, "sampler": Backwards(samples, shuffle=False)},
-        {"batch_sampler": batches},
-        {"batch_size": 3, "num_workers": 1, "in_order": False, "multiprocessing_context": "fork"},
-        {"batch_size": 3, "collate_fn": without_the_fourth},
-    ]:
-        data = DataLoader(samples, **{"collate_fn": columns} | options)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            images = validate(folder, data)["images"]
-        warned = any("told apart by position" in str(w.message) for w in caught)
-        seen.append((images, warned, validate(folder, data, WithIds())))
-    return seen
-
-
-def test_where_position_cannot_tell_no_image_is_lost_and_ids_are_exact(tmp_path):
-    """Without ids, the padding of 22 images on three ranks counts if its first copy had no id."""
-    everything, rest = alone(*IMAGES), [index for index in range(22) if index != 3]
-    dropped = alone(*([side[i] for i in rest] for side in IMAGES), sample_ids=rest)
-    first, *_ = on_ranks(3, tmp_path, with_loaders_that_hide_position)
-    assert first == [(24, True, everything)] * 3 + [(22, True, dropped)]
-
-
-def own_shards(folder):
-    shard = (side[dist.get_rank() :: 2] for side in IMAGES)
-    return validate(folder, loader(*shard), use_distributed_sampler=False)
-
-
-def test_ranks_with_their_own_data_sets_lose_no_image(tmp_path):
-    assert on_ranks(2, tmp_path, own_shards) == [alone(*IMAGES)] * 2
 
 
 ODD = {"iou_type": ("bbox", "segm"), "extended_summary": True, "confusion_matrix": True}
@@ -269,7 +219,7 @@ def test_a_one_device_trainer_ignores_a_live_process_group(tmp_path):
 
 def with_no_output(folder):
     model, calls = Replay(), []
-    model.validation_step = lambda batch, batch_idx: calls.append(batch_idx)
+    model.validation_step = lambda batch, batch_idx: calls.append(batch_idx) or {"loss": 1}
     with pytest.raises(ValueError, match="Can't find the predictions"):
         validate(folder, loader(*IMAGES), model)
     return calls

@@ -1,32 +1,38 @@
-"""Lightning's two packages, and the few things that it does not make public.
+"""Every use of Lightning's and torch's private names, and of Lightning's two packages.
 
 `lightning.pytorch` and `pytorch_lightning` hold unrelated copies of every class, and each Trainer
 recognises only its own. So our callbacks inherit from both, and classes are compared by name.
 """
 
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pytorch_lightning import Trainer
+from torch.utils.data import DataLoader
 
 if TYPE_CHECKING:
-    from pytorch_lightning.callbacks import Callback as AnyCallback
-    from pytorch_lightning.callbacks import ModelCheckpoint as AnyModelCheckpoint
+    from pytorch_lightning.callbacks import Callback as Callback
+    from pytorch_lightning.callbacks import ModelCheckpoint as ModelCheckpoint
 else:
     _PACKAGES = ["pytorch_lightning"]
     if find_spec("lightning") and find_spec("lightning.pytorch"):
         _PACKAGES.insert(0, "lightning.pytorch")
-    _COPIES = [import_module(f"{package}.callbacks") for package in _PACKAGES]
 
-    class AnyCallback(*(copy.Callback for copy in _COPIES)):
-        pass
+    class _EveryCopy:
+        """In a list of base classes, it stands for the class of this name in each package."""
 
-    class AnyModelCheckpoint(*(copy.ModelCheckpoint for copy in _COPIES)):
-        pass
+        def __init__(self, name: str) -> None:
+            self.copies = [getattr(import_module(f"{one}.callbacks"), name) for one in _PACKAGES]
 
+        def __mro_entries__(self, bases: tuple) -> tuple:
+            return tuple(self.copies)
 
-__all__ = ["AnyCallback", "AnyModelCheckpoint"]
+    Callback, ModelCheckpoint = _EveryCopy("Callback"), _EveryCopy("ModelCheckpoint")
 
 
 def is_a(instance: object, class_name: str) -> bool:
@@ -41,16 +47,116 @@ def is_trial(trainer: Any) -> bool:
     return bool(trainer.fast_dev_run)
 
 
-def evaluation_loaders(trainer: Trainer) -> list[Any]:
-    """One per `dataloader_idx`. Loaders that are zipped into one batch give one None."""
-    loop: Any = trainer._active_loop
-    return list(loop._combined_loader.flattened) if loop._is_sequential else [None]
+@contextmanager
+def replaced(owner: object, **attributes: Any) -> Iterator[None]:
+    """Give one object other attributes for a while, past any `__setattr__`."""
+    own = vars(owner)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            own.pop(name, None)
+        own.update(before)
 
 
-def restart_loaders(trainer: Trainer) -> None:
-    """Lightning starts to load before it calls the first hook of an evaluation."""
-    loop: Any = trainer._active_loop
-    iter(loop._data_fetcher)
+# Two places where Lightning has no hook
+
+
+class LoopPlan(NamedTuple):
+    """What an evaluation loop is about to do on this rank. The lists follow `dataloader_idx`."""
+
+    loaders: list[Any]  # loaders that are zipped into one batch give one None
+    batches: list[float]  # infinite if unknown
+    resumes: bool  # from a checkpoint that may have been saved in the middle of this loop
+
+
+def surround_evaluations(
+    trainer: Trainer, around: Callable[[Trainer, LoopPlan], AbstractContextManager]
+) -> None:
+    """Enter `around` before a loader starts, and leave it after every hook, also on an idle rank.
+
+    Lightning starts to load before the first hook, and calls none on a rank without batches.
+    """
+    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+        _wrap_once(loop, "run", _run_within, loop, around)
+
+
+def after_checkpoint_hooks(trainer: Trainer, finish: Callable[[Trainer, dict], None]) -> None:
+    """Let `finish` see each checkpoint after every `on_save_checkpoint` has changed it."""
+    _wrap_once(trainer._checkpoint_connector, "dump_checkpoint", _dump_then, trainer, finish)
+
+
+def _wrap_once(owner: object, name: str, wrapper: Callable, *arguments: Any) -> None:
+    method = getattr(owner, name)
+    if getattr(method, "func", None) is not wrapper:
+        setattr(owner, name, partial(wrapper, method, *arguments))
+
+
+def _run_within(run: Callable, loop: Any, around: Callable) -> Any:
+    with ExitStack() as rest_of_loop, ExitStack() as until_set_up:
+
+        def set_up_then_enter() -> None:
+            until_set_up.close()
+            loop.setup_data()
+            if batches := loop.max_batches:
+                loaders = list(loop._combined_loader.flattened)
+                if not loop._is_sequential:
+                    loaders, batches = [None], [max(batches)]
+                plan = LoopPlan(loaders, batches, loop.restarting)
+                rest_of_loop.enter_context(around(loop.trainer, plan))
+
+        until_set_up.enter_context(replaced(loop, setup_data=set_up_then_enter))
+        return run()
+
+
+def _dump_then(
+    dump: Callable, trainer: Trainer, finish: Callable, *args: Any, **kwargs: Any
+) -> Any:
+    checkpoint = dump(*args, **kwargs)
+    finish(trainer, checkpoint)
+    return checkpoint
+
+
+# Loaders
+
+
+def intercepted_draw(wrapper: Any, choose: Callable[[list], list]) -> AbstractContextManager:
+    """Pass what Lightning's `DistributedSamplerWrapper` draws from a sampler through `choose`."""
+    source = wrapper.dataset
+
+    def reset() -> None:
+        source._sampler_list = choose(list(source._sampler))
+
+    return replaced(source, reset=reset)
+
+
+def intercepted_iterators(loader: DataLoader, make: Callable) -> AbstractContextManager:
+    """Have `make(make_own)` build the loader's iterators, below a subclass's `__iter__`."""
+    return replaced(loader, _get_iterator=partial(make, loader._get_iterator))
+
+
+def persistent_iterator(loader: DataLoader) -> Any:
+    return loader._iterator if loader.persistent_workers else None
+
+
+def renew_persistent_iterator(loader: DataLoader) -> None:
+    loader._iterator = loader._get_iterator()
+
+
+# Logging
+
+
+def log_without_reducing(trainer: Trainer, scores: Mapping[str, float], shown: set[str]) -> None:
+    """Every rank has these values already, and Lightning would spend a collective on each."""
+    with replaced(trainer.strategy, reduce=_unreduced):
+        for key, value in scores.items():
+            trainer.lightning_module.log(key, value, key in shown, sync_dist=True, reduce_fx="max")
+
+
+def _unreduced(value: Any, *args: Any, **kwargs: Any) -> Any:
+    return value
 
 
 def logging_step(trainer: Trainer) -> int:
@@ -71,3 +177,35 @@ def withdraw(trainer: Trainer, key: str) -> None:
             watcher.strict = False
         else:  # ModelCheckpoint raises for a missing key only after validation has run
             trainer.fit_loop.epoch_loop.val_loop._has_run = False
+
+
+def drop_placeholder_metric(logger: Any) -> None:
+    """Lightning would fill TensorBoard's HParams tab with `hp_metric` = -1, at each `test` too."""
+    logger._default_hp_metric = False
+
+
+def add_summary(writer: Any, summary: Any, step: int | None = None) -> None:
+    writer._get_file_writer().add_summary(summary, step)
+
+
+# Checkpoints
+
+
+def checkpoint_triggers(callback: ModelCheckpoint) -> tuple[int, Any]:
+    """`every_n_train_steps` and `train_time_interval`, as `ModelCheckpoint` has checked them."""
+    return callback._every_n_train_steps, callback._train_time_interval
+
+
+def counts_versions(callback: ModelCheckpoint) -> bool:
+    return callback._enable_version_counter
+
+
+def name_fields(callback: ModelCheckpoint, trainer: Trainer) -> dict[str, Any]:
+    """The logged values, epoch and step, for the template of a file's name."""
+    return callback._monitor_candidates(trainer)
+
+
+def announce_save(callback: ModelCheckpoint, trainer: Trainer) -> None:
+    callback._last_global_step_saved = trainer.global_step
+    for logger in trainer.loggers if trainer.is_global_zero else ():
+        logger.after_save_checkpoint(weakref.proxy(callback))

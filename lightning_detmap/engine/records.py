@@ -1,7 +1,7 @@
 """What is kept of an image once it is matched: small tables, with no boxes or masks."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
@@ -126,6 +126,10 @@ class Records:
             kind, _, view = name.partition("/")
             (fields[kind] if view else fields)[view or kind] = _TABLES[kind](**columns(name))
         return cls(**fields)
+
+    def with_ids(self, ids: Sequence[int]) -> "Records":
+        known = self.images.ids.new_tensor(ids), torch.ones_like(self.images.has_id)
+        return replace(self, images=replace(self.images, ids=known[0], has_id=known[1]))
 
     def select_images(self, images: Tensor) -> "Records":
         tables = self.tables()

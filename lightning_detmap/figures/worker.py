@@ -1,28 +1,29 @@
-"""The drawing process: reads pickled drawing calls, and answers each with a PNG or an error."""
+"""The drawing process: reads the names of pickled drawing calls, and answers each in a file."""
 
 import pickle
+import shutil
 import signal
 import sys
-from contextlib import suppress
+from pathlib import Path
 
-from lightning_detmap.figures.canvas import render, to_png
+from lightning_detmap.figures.canvas import render
+from lightning_detmap.figures.encoding import EncodedFigure, encode
 
 
-def main() -> None:
+def main(folder: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the Trainer's to handle
-    requests, answers = sys.stdin.buffer, sys.stdout.buffer
-    sys.stdout = sys.stderr
-    while True:
-        draw = pickle.load(requests)
-        answer: bytes | str
+    for name in sys.stdin:
+        request = folder / name.strip()
+        answer: EncodedFigure | str
         try:
-            answer = to_png(render(draw()))
+            figure = pickle.loads(request.read_bytes())()
+            answer = encode(render(figure), any(axes.images for axes in figure.axes))
         except Exception as error:
             answer = f"{type(error).__name__}: {error}"
-        pickle.dump(answer, answers)
-        answers.flush()
+        request.write_bytes(pickle.dumps(answer))
+        request.rename(request.with_suffix(".answer"))
+    shutil.rmtree(folder, ignore_errors=True)  # the training process has gone
 
 
 if __name__ == "__main__":
-    with suppress(EOFError, BrokenPipeError):  # the training process has gone
-        main()
+    main(Path(sys.argv[1]))

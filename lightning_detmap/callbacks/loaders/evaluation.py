@@ -1,40 +1,99 @@
 """One pass over one loader: takes in the steps' outputs and ends with reports."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from lightning_detmap.callbacks.failures import optional_work
-from lightning_detmap.callbacks.loaders.identity import SampleOrder
+from lightning_detmap.callbacks.loaders.identity import Identities, identify
 from lightning_detmap.callbacks.loaders.outputs import StepOutput
+from lightning_detmap.callbacks.loaders.tracking import ImageSource, LoadedSamples, LoaderTracker
 from lightning_detmap.callbacks.logging.gallery import Gallery
 from lightning_detmap.callbacks.logging.hints import BoxSample, sample_boxes
-from lightning_detmap.metric import MeanAP
+from lightning_detmap.callbacks.logging.keys import LoaderKeys
+from lightning_detmap.distributed import gather_records
+from lightning_detmap.evaluator import Evaluator
 from lightning_detmap.report import Report
 
 
-class Run:
-    def __init__(self, group: str, metric: MeanAP, order: SampleOrder, drawn: bool) -> None:
-        self.group = group  # of its logged keys: "val", "test", "val_1"...
-        self.metric, self.order = metric, order
-        self.gallery = Gallery(metric.settings) if drawn else None
-        self.box_sample: BoxSample | None = None
-        self.lacks_ids, self.images_seen = False, 0
-        self.reports: dict[str, Report] = {}
+class RankShare(NamedTuple):
+    """One rank's part of a loader."""
 
-    def add(self, step: StepOutput, batch_idx: int) -> None:
+    batches: int
+    skipped: int  # batches whose step returned None
+    images: int
+    unknown: int  # images that have neither a sample id nor a source
+    sources: list[ImageSource]  # of the images without a sample id
+    loaded: LoadedSamples | None
+
+
+class LoaderEvaluation:
+    def __init__(
+        self, keys: LoaderKeys, evaluator: Evaluator, tracker: LoaderTracker | None, drawn: bool
+    ) -> None:
+        self.keys, self._evaluator, self._tracker = keys, evaluator, tracker
+        self.gallery = Gallery(evaluator.settings) if drawn else None
+        self.box_sample: BoxSample | None = None
+        self._sources: list[ImageSource] = []
+        # This rank's counts until `finish`, and then those of all ranks.
+        self.batches = self.skipped = self.images = self.unknown = 0
+        self.given_ids = 0  # images that came with a sample id
+        self.identities: Identities | None = None
+        self.reports: dict[str, Report] = {}
+        self.has_given_confidence = False
+
+    def add(self, step: StepOutput | None, batch_idx: int) -> None:
+        self.batches += 1
+        if step is None:
+            self.skipped += 1
+            return
+        count = len(self._evaluator.add(step.preds, step.targets, step.sample_ids).ids)
+        self.images += count
         if step.sample_ids is None:
-            step = step._replace(sample_ids=self.order.ids(batch_idx, len(step.preds)))
-            self.lacks_ids |= step.sample_ids is None
-        self.metric.update(step.preds, step.targets, step.sample_ids)
-        self.images_seen += len(step.preds)
-        self.box_sample = self.box_sample or sample_boxes(step, self.metric.settings)
+            sources = self._tracker.sources(batch_idx, count) if self._tracker else None
+            self._sources += sources or []
+            self.unknown += 0 if sources else count
+            if sources and all(isinstance(one.sample, int) and not one.part for one in sources):
+                step = step._replace(sample_ids=[int(one.sample) for one in sources])
+        self.box_sample = self.box_sample or sample_boxes(step, self._evaluator.settings)
         if self.gallery:
             with optional_work("keep images to draw"):
                 self.gallery.offer(step)
 
-    def finish(self, class_names: Mapping[int, str]) -> None:
-        self.reports = self.metric.reports(class_names)
-        self.metric.reset()
+    def rank_share(self) -> RankShare:
+        loaded = self._tracker.loaded_samples() if self._tracker else None
+        counts = self.batches, self.skipped, self.images, self.unknown
+        return RankShare(*counts, self._sources, loaded)
+
+    def finish(
+        self,
+        shares: Sequence[RankShare],
+        rank: int,
+        class_names: Mapping[int, str],
+        confidences: Mapping[str, float],
+    ) -> None:
+        """Every rank calls this with every rank's share. `confidences` are by IoU type."""
+        totals = map(sum, zip(*(share[:4] for share in shares), strict=True))
+        self.batches, self.skipped, self.images, self.unknown = totals
+        self.given_ids = self.images - self.unknown - sum(len(one.sources) for one in shares)
+        records = self._evaluator.records()
+        loaded = [share.loaded for share in shares if share.loaded]
+        if len(loaded) == len(shares):
+            self.identities = identify(loaded, [share.sources for share in shares])
+            if not self.unknown and not self.given_ids:
+                records = records.with_ids(self.identities.ids[rank])
+        if len(shares) > 1:
+            records = gather_records(records, self._evaluator.settings)
+        results = self._evaluator.results(records)
+        if self.keys.settings.protocol.operating_point == "fixed":  # no data chooses that one
+            confidences = {}
+        self.reports = {
+            iou_type: results.report(iou_type, class_names, confidences.get(iou_type))
+            for iou_type in self._evaluator.settings.iou_types
+        }
+        self.has_given_confidence = bool(confidences)
+        self._evaluator.reset()
+        self._tracker, self._sources = None, []
 
     @property
     def fitness(self) -> float:
@@ -42,24 +101,17 @@ class Run:
 
     def scores(self) -> dict[str, float]:
         """By name, without the group. NaN for undefined."""
-        prefix = self.metric.settings.prefix
+        prefix = self._evaluator.settings.prefix
         return {"fitness": self.fitness} | {
             prefix(iou_type) + name: value
             for iou_type, report in self.reports.items()
             for name, value in report.scores.items()
         }
 
-    def logs(self, key: str | None) -> bool:
-        """Whether the key is one of this run's, be it defined now or not."""
-        group, _, name = (key or "").partition("/")
-        by_class = [f"{self.group}_{self.metric.settings.prefix(kind)}ap" for kind in self.reports]
-        return group in by_class or (group == self.group and name in self.scores())
-
     def class_scores(self) -> dict[str, tuple[int, float]]:
         """The label and AP of each class that has targets, by logged key."""
-        prefix = self.metric.settings.prefix
         return {
-            f"{self.group}_{prefix(iou_type)}ap/{name}": (label, ap)
+            f"{self.keys.by_class(iou_type, 'ap')}/{name}": (label, ap)
             for iou_type, report in self.reports.items()
             for name, label, ap in zip(
                 report.names, report.classes.tolist(), report.ap.mean(1).tolist(), strict=True

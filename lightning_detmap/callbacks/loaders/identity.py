@@ -1,87 +1,91 @@
-"""Which dataset index each image of a batch has, worked out from the loader's sampler."""
+"""From what each rank loaded, a sample id per image: equal for copies, and in dataset order."""
 
-from collections.abc import Sequence
-from functools import cached_property
-from numbers import Integral
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import chain, zip_longest
+from typing import Any, NamedTuple
 
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    DistributedSampler,
-    IterableDataset,
-    SequentialSampler,
-)
-
-from lightning_detmap.callbacks.internals import is_a
+from lightning_detmap.callbacks.loaders.tracking import ImageSource, Index, LoadedSamples
 
 
-class SampleOrder:
-    """A sampler's padding repeats an index, so it counts once like any repeated id."""
+class Identities(NamedTuple):
+    ids: list[list[int]]  # by rank and image
+    left_out: int  # samples that no rank fetched
+    is_certain: bool  # False if an image may count twice
 
-    def __init__(self, loader: Any, ranks: int) -> None:
-        self._ranks = ranks
-        self._batches = _stock_batch_sampler(loader)
-        self._sampler: Any = None if self._batches is None else self._batches.sampler
 
-    def pin(self) -> bool:
-        """Draw a lone process's sampler now, since a random one can't be asked what it drew."""
-        sampler = self._sampler
-        if self._ranks > 1 or self._batches is None or not hasattr(sampler, "__len__"):
-            return False
-        if type(sampler) in (SequentialSampler, list, range):
-            return False
-        self._batches.sampler = list(self._sampler)
+def identify(loaded: Sequence[LoadedSamples], images: Sequence[list[ImageSource]]) -> Identities:
+    """Both arguments have an entry per rank."""
+    datasets, is_certain = _datasets(loaded)
+    keys: list[list[tuple]] = [[] for _ in loaded]
+    left_out = 0
+    for dataset, ranks in enumerate(datasets):
+        samples = [loaded[rank] for rank in ranks]
+        drawn = _common_draw(samples)
+        fetched = Counter(_in_turn([one.fetched for one in samples]))
+        wanted = Counter(drawn or ())  # only a sampler that all ranks share repeats on purpose
+        place = _places([*(drawn or ()), *fetched])
+        seen: dict[ImageSource, int] = defaultdict(int)
+        for rank in ranks:
+            for source in images[rank]:
+                repeat = seen[source] % (wanted[source.sample] or 1)
+                seen[source] += 1
+                keys[rank].append((place[source.sample], dataset, repeat, *source[1:]))
+        distinct = sum(min(count, wanted[index] or 1) for index, count in fetched.items())
+        size = samples[0].dataset_size if drawn is None else samples[0].sampler_size
+        left_out += max(0, (size or 0) - distinct)
+        is_certain &= distinct == fetched.total() or not any(source.or_from for source in seen)
+    ordered = sorted(set(chain(*keys)))
+    # The dataset index is the id, wherever it is enough.
+    by_index = all(key[1:] == (0, 0, 0, "") for key in ordered)
+    id_of = {key: key[0] if by_index else position for position, key in enumerate(ordered)}
+    return Identities([[id_of[key] for key in own] for own in keys], left_out, is_certain)
+
+
+def _datasets(loaded: Sequence[LoadedSamples]) -> tuple[list[list[int]], bool]:
+    """The ranks, grouped by the data set that they load from, and whether that is certain."""
+    groups: list[list[int]] = []
+    is_certain = True
+    for rank, samples in enumerate(loaded):
+        for group in groups:
+            verdicts = {_same_dataset(samples, loaded[other]) for other in group}
+            if verdicts == {True}:
+                group.append(rank)
+                break
+            is_certain &= None not in verdicts
+        else:
+            groups.append([rank])
+    return groups, is_certain
+
+
+def _same_dataset(a: LoadedSamples, b: LoadedSamples) -> bool | None:
+    """None if it can't be told."""
+    if a.dataset_size != b.dataset_size:
+        return False
+    if a.is_sharded and b.is_sharded:
         return True
-
-    def unpin(self) -> None:
-        if self._batches is not None:
-            self._batches.sampler = self._sampler
-
-    def ids(self, batch_idx: int, images: int) -> Sequence[int] | None:
-        """None if position can't tell, or if collating changed the number of images."""
-        if self._batches is None or self._indices is None:
-            return None
-        size = self._batches.batch_size
-        ids = self._indices[batch_idx * size : (batch_idx + 1) * size]
-        return ids if len(ids) == images else None
-
-    @property
-    def ranks_in_step(self) -> bool:
-        """Whether every rank is known to get the same number of batches."""
-        return self._indices is not None
-
-    @cached_property
-    def _indices(self) -> Sequence[int] | None:
-        """Read at the first batch, when Lightning's wrapper has drawn this epoch's order."""
-        if self._batches is None:
-            return None
-        sampler: Any = self._batches.sampler
-        if self._ranks == 1:
-            return _as_ids(list(sampler)) if hasattr(sampler, "__len__") else None
-        # Under any other sampler, ranks may hold different data sets whose indices collide.
-        if not isinstance(sampler, DistributedSampler) or sampler.num_replicas != self._ranks:
-            return None
-        if type(sampler).__iter__ is DistributedSampler.__iter__:
-            return list(sampler)
-        if is_a(sampler, "DistributedSamplerWrapper"):
-            drawn: Any = sampler.dataset
-            ids = _as_ids([drawn[position] for position in range(len(drawn))])
-            return [ids[position] for position in DistributedSampler.__iter__(sampler)]
-        return None
+    pairs = [(a.digests[i], b.digests[i]) for i in a.digests.keys() & b.digests.keys()]
+    if all(ours == theirs for ours, theirs in pairs):
+        return True
+    if not (a.is_augmented or b.is_augmented) or any(x.labels != y.labels for x, y in pairs):
+        return False
+    # Equal labels are evidence only if they differ from image to image.
+    return 2 * len({one.labels for one in a.digests.values()}) > len(a.digests) or None
 
 
-def _stock_batch_sampler(loader: Any) -> BatchSampler | None:
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-        return None
-    in_order = getattr(loader, "in_order", True) or loader.num_workers == 0
-    batches: Any = loader.batch_sampler
-    stock = isinstance(batches, BatchSampler) and type(batches).__iter__ is BatchSampler.__iter__
-    return batches if stock and in_order else None
+def _common_draw(samples: Sequence[LoadedSamples]) -> list[Index] | None:
+    """The sampler's indices, if every rank drew the same ones and batched them plainly."""
+    first = Counter(samples[0].drawn)
+    same = all(one.has_plain_batches and Counter(one.drawn) == first for one in samples)
+    return samples[0].drawn if same else None
 
 
-def _as_ids(drawn: list[Any]) -> Sequence[int]:
-    """The indices themselves, unless they are no integers or are repeated on purpose."""
-    if all(isinstance(index, Integral) for index in drawn) and len(set(drawn)) == len(drawn):
-        return drawn
-    return range(len(drawn))
+def _places(indices: list[Index]) -> dict[Index, int]:
+    """Integers order themselves. Other indices keep the order in which they came."""
+    whole = all(isinstance(index, int) for index in indices)
+    distinct: dict[Any, None] = dict.fromkeys(indices)
+    return {index: index if whole else place for place, index in enumerate(distinct)}
+
+
+def _in_turn(by_rank: list[list[Index]]) -> Iterator[Index]:
+    return (index for turn in zip_longest(*by_rank) for index in turn if index is not None)

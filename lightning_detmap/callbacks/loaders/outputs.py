@@ -1,6 +1,6 @@
 """Finds the predictions and targets in what a step returned."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeGuard
 
 from lightning_detmap.fields import Images
@@ -23,7 +23,26 @@ class StepOutput(NamedTuple):
     images: Any  # as the user has them, or None
 
 
-def read_output(outputs: Any, batch: Any, step: str) -> StepOutput:
+def read_step(
+    outputs: Any, batch: Any, extract: Callable[[Any, Any], Any] | None, step: str
+) -> StepOutput | None:
+    """None if the step skipped this batch."""
+    if extract:
+        try:
+            outputs = extract(outputs, batch)
+        except (TypeError, AttributeError):
+            if outputs is not None:  # `extract` may not need the outputs, but if so can't read None
+                raise
+    return None if outputs is None else _read_output(outputs, batch, step)
+
+
+def unreadable(lacking: str, outputs: Any, step: str) -> ValueError:
+    return ValueError(
+        f"Can't find the {lacking} in {_describe(outputs)}. " + _HOW.format(step=step)
+    )
+
+
+def _read_output(outputs: Any, batch: Any, step: str) -> StepOutput:
     if isinstance(outputs, Mapping):
         fields = outputs
     elif _is_pair(outputs) and not all(isinstance(part, Mapping) for part in outputs):
@@ -35,10 +54,7 @@ def read_output(outputs: Any, batch: Any, step: str) -> StepOutput:
     in_batch = batch[1] if _is_pair(batch) and not any(others) else None
     preds, targets = fields.get("preds"), fields.get("targets", fields.get("target", in_batch))
     if not _is_per_image(preds) or not _is_per_image(targets):
-        lacking = "targets" if _is_per_image(preds) else "predictions"
-        raise ValueError(
-            f"Can't find the {lacking} in {_describe(outputs)}. " + _HOW.format(step=step)
-        )
+        raise unreadable("targets" if _is_per_image(preds) else "predictions", outputs, step)
     images = fields["images"] if "images" in fields else _batch_images(batch)
     return StepOutput(preds, targets, fields.get("sample_ids"), images)
 

@@ -10,7 +10,8 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard.summary import hparams
 
 from lightning_detmap.callbacks.checkpoints.record import Record
-from lightning_detmap.callbacks.internals import is_a
+from lightning_detmap.callbacks.internals import add_summary, is_a
+from lightning_detmap.figures.encoding import EncodedFigure
 from lightning_detmap.report import Report
 from lightning_detmap.table import class_table
 
@@ -23,11 +24,13 @@ def loggers(trainer: Trainer) -> list[Any]:
     return [logger for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
 
 
-def log_png(writer: Any, tag: str, png: bytes, size: tuple[int, int], step: int) -> None:
-    # `add_image` would decode it and compress it again.
-    picture = Summary.Image(width=size[0], height=size[1], colorspace=3, encoded_image_string=png)
-    summary = Summary(value=[Summary.Value(tag=tag, image=picture)])
-    writer._get_file_writer().add_summary(summary, step)
+def log_figure(writer: Any, tag: str, figure: EncodedFigure, step: int) -> None:
+    # `add_image` would decode it, and store it as a far larger PNG.
+    width, height = figure.size
+    image = Summary.Image(
+        width=width, height=height, colorspace=3, encoded_image_string=figure.compact
+    )
+    add_summary(writer, Summary(value=[Summary.Value(tag=tag, image=image)]), step)
 
 
 def log_tables(writer: Any, prefix: str, report: Report, step: int) -> None:
@@ -54,19 +57,13 @@ def log_pr_curves(writer: Any, group: str, report: Report, step: int) -> None:
         writer.add_pr_curve_raw(tag, *counts, precision, recall, step, _PR_POINTS)
 
 
-def drop_placeholder_metric(trainer: Trainer) -> None:
-    """Lightning would fill the HParams tab with `hp_metric` = -1, again at each `test`."""
-    for logger in loggers(trainer):
-        logger._default_hp_metric = False
-
-
 def declare_hparams(trainer: Trainer) -> None:
     """The HParams tab shows the last value of each metric that a run first declared."""
     own = ["hp_metric"] if "hp_metric" in trainer.callback_metrics else []
     metrics = dict.fromkeys([f"best/{name}" for name in _HEADLINE] + own, 0)
     for logger in loggers(trainer):
         for summary in hparams(_flat_hparams(logger), metrics):
-            logger.experiment._get_file_writer().add_summary(summary)
+            add_summary(logger.experiment, summary)
 
 
 def log_best(trainer: Trainer, record: Record, step: int) -> None:

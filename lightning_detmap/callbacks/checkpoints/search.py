@@ -1,0 +1,103 @@
+"""The search for the best model, which holds only while its scores can be compared."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from pytorch_lightning import Trainer
+
+from lightning_detmap.callbacks.checkpoints.data import DataFacts, data_facts, stable_facts
+from lightning_detmap.callbacks.checkpoints.history import ValidationHistory
+from lightning_detmap.callbacks.checkpoints.record import (
+    FORMAT_VERSION,
+    Record,
+    Validation,
+    make_record,
+)
+from lightning_detmap.callbacks.checkpoints.state import State
+from lightning_detmap.callbacks.checkpoints.weights import WeightSnapshot, checksums
+from lightning_detmap.callbacks.loaders.epoch import EvaluationEpoch
+from lightning_detmap.callbacks.loaders.loop import EvaluationLoop
+from lightning_detmap.callbacks.logging.diagnostics import warn
+
+
+class BestSearch:
+    """Keeps the record of the validation with the best fitness. Every rank has the same."""
+
+    def __init__(self, scoring_rule: Mapping[str, Any], deciding_loader: int = 0) -> None:
+        self.scoring_rule, self.deciding_loader = scoring_rule, deciding_loader
+        self.begin_run()
+
+    def begin_run(self) -> None:
+        self.history = ValidationHistory()
+        self.best_record: Record | None = None
+        self._data: DataFacts | None = None
+        self._is_resumed = False
+
+    def snapshot(self, trainer: Trainer, loop: EvaluationLoop) -> WeightSnapshot:
+        """As much of the weights under evaluation as this search needs."""
+        return WeightSnapshot(trainer)
+
+    def note_validation(self, trainer: Trainer, epoch: EvaluationEpoch) -> None:
+        """As soon as it is scored, so that the user's own checkpoints get its record."""
+        if not epoch.weights or self.deciding_loader >= len(epoch.loaders):
+            return
+        record = make_record(trainer, self.scoring_rule, epoch.loaders[self.deciding_loader])
+        self.history.add(Validation(record, epoch.weights.checksums))
+        if trainer.state.fn == "fit":
+            self._check_data(trainer, data_facts(record))
+            self._rank_record(trainer, record)
+
+    def after_validation(self, trainer: Trainer, epoch: EvaluationEpoch) -> None:
+        """In `fit`, once every hook has put the training weights back."""
+        self.history.note_best(self.best_record)
+
+    def record_for(self, checkpoint: Mapping[str, Any]) -> Record | None:
+        """The record that is true of a finished checkpoint's weights."""
+        validation = self.history.of(checksums(checkpoint["state_dict"]))
+        return validation.record if validation else None
+
+    def state(self) -> State:
+        return {
+            "version": FORMAT_VERSION,
+            "rule": self._rule(),
+            "data": self._data,
+            "best_record": self.best_record,
+        }
+
+    def resume(self, trainer: Trainer, state: State) -> None:
+        self.best_record, self._data, self._is_resumed = state["best_record"], state["data"], True
+        if changed := _differences(state["rule"], self._rule()):
+            self._start_afresh(trainer, "scoring rule", changed)
+
+    def _rule(self) -> dict[str, Any]:
+        """Scores can be compared if this is equal."""
+        return dict(self.scoring_rule)
+
+    def _rank_record(self, trainer: Trainer, record: Record) -> None:
+        if _fitness(record) > _fitness(self.best_record):
+            self.best_record = record
+
+    def _check_data(self, trainer: Trainer, facts: DataFacts) -> None:
+        if not facts["classes"]:  # such a validation has no fitness
+            return
+        if self._is_resumed and (changed := _differences(self._data or {}, facts)):
+            self._start_afresh(trainer, "validation data", changed)
+        self._data, self._is_resumed = stable_facts(self._data, facts), False
+
+    def _start_afresh(self, trainer: Trainer, what: str, details: list[str]) -> None:
+        self.best_record = self._data = None
+        warn(
+            trainer,
+            f"The {what} has changed since this checkpoint ({', '.join(details)}), so the search "
+            "for the best model starts afresh. Earlier checkpoints stay on disk.",
+        )
+
+
+def _differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in now.items() if stored.get(name, value) != value]
+
+
+def _fitness(record: Record | None) -> float:
+    fitness = record["scores"]["fitness"] if record else None
+    return -math.inf if fitness is None else fitness

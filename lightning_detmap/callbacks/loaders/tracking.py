@@ -1,0 +1,250 @@
+"""Notes which dataset indices went into each batch, while the loader yields what it always does."""
+
+import itertools
+import operator
+import pickle
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from pytorch_lightning.utilities.seed import isolate_rng
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+
+from lightning_detmap.callbacks import internals
+from lightning_detmap.callbacks.loaders.collation import Digest, SampleMarks, digest
+
+Index = int | str  # a dataset's index, or the `repr` of one that is no integer
+_clock = itertools.count(1)
+
+
+class ImageSource(NamedTuple):
+    sample: Index
+    part: int = 0  # where one sample gives several images
+    or_from: str = ""  # the batch's other indices, if the image could be from any of them
+
+
+@dataclass
+class LoadedSamples:
+    """What one rank's loader fetched in one pass."""
+
+    dataset_size: int | None
+    is_sharded: bool  # by a `DistributedSampler`, so every rank has the same data set
+    sampler_size: int | None  # before any sharding
+    has_plain_batches: bool  # no batch sampler of the user's comes after the sampler
+    drawn: list[Index]  # from the sampler, before Lightning's sharding
+    fetched: list[Index]
+    digests: dict[Index, Digest]
+    is_augmented: bool  # loading a sample drew random numbers
+
+
+@dataclass
+class _CollateNotes:
+    origins: dict[int, list[int]] = field(default_factory=dict)
+    digests: list[Digest] = field(default_factory=list)
+    is_augmented: bool = False
+
+
+class LoaderTracker:
+    """For one pass over one loader. `share` gives every rank's value, if ranks go in step."""
+
+    def __init__(self, loader: DataLoader, ranks: int, share: Callable | None) -> None:
+        self._loader, self._share = loader, share
+        self._sampler: Any = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        self._is_sharded = getattr(self._sampler, "num_replicas", 1) > 1 and isinstance(
+            self._sampler, DistributedSampler
+        )
+        self._needs_digests = ranks > 1 and not self._is_sharded
+        self._drawn: list[Index] | None = None
+        self._rank_zeros_order: list[Index] | None = None
+        self._recordings: list[_Recording] = []
+        self._recording: _Recording | None = None
+
+    @staticmethod
+    def can_track(loader: Any) -> bool:
+        return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+
+    @contextmanager
+    def tracking(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(internals.intercepted_iterators(self._loader, self._new_iterator))
+            kept = internals.persistent_iterator(self._loader)
+            if isinstance(kept, _TrackedIterator):
+                self._recordings.append(kept.recording)
+            elif kept is not None:
+                with isolate_rng():
+                    internals.renew_persistent_iterator(self._loader)
+            if internals.is_a(self._sampler, "DistributedSamplerWrapper"):
+                stack.enter_context(internals.intercepted_draw(self._sampler, self._common_draw))
+            yield
+
+    def begin_batch(self) -> None:
+        """The user's hooks may iterate the loader too. Lightning's iterator has just yielded."""
+        if not self._recording:
+            self._recording = max(self._recordings, key=lambda one: one.last_yield, default=None)
+
+    def sources(self, batch_idx: int, images: int) -> list[ImageSource] | None:
+        """Where each of the batch's images came from. None if the loader has an unknown way."""
+        if not self._recording or batch_idx >= len(self._recording.notes):
+            return None
+        indices = self._recording.indices[batch_idx]
+        order = self._recording.notes[batch_idx].origins.get(images, range(len(indices)))
+        if len(order) == images:
+            return [ImageSource(indices[position]) for position in order]
+        others = repr(indices[1:]) if indices[1:] else ""
+        return [ImageSource(indices[0], part, others) for part in range(images)]
+
+    def loaded_samples(self) -> LoadedSamples:
+        recording, loader = self._recording or _Recording(()), self._loader
+        batches = list(zip(recording.indices, recording.notes, strict=False))
+        fetched = [index for indices, _ in batches for index in indices]
+        plain = loader.batch_size is not None or type(loader.batch_sampler) is BatchSampler
+        sampled = self._sampler.dataset if self._is_sharded else self._sampler
+        return LoadedSamples(
+            _length(loader.dataset),
+            self._is_sharded,
+            _length(sampled),
+            plain or loader.batch_sampler is None,
+            fetched if self._drawn is None else self._drawn,
+            fetched,
+            {i: one for ids, notes in batches for i, one in zip(ids, notes.digests, strict=False)},
+            any(notes.is_augmented for _, notes in batches),
+        )
+
+    def _new_iterator(self, make_own: Callable[[], Any]) -> "_TrackedIterator":
+        loader = self._loader
+        batched = loader.batch_sampler is not None
+        name = "batch_sampler" if batched else "sampler"
+        recording = _Recording(getattr(loader, name), batched)
+        collate = _Collate(loader.collate_fn, loader.worker_init_fn, batched, self._needs_digests)
+        changes = {name: recording, "collate_fn": collate, "worker_init_fn": collate.start_worker}
+        # Only batches that come in order can be paired with their indices.
+        with internals.replaced(loader, in_order=True, **changes):
+            iterator = make_own()
+        self._recordings.append(recording)
+        return _TrackedIterator(iterator, recording, collate)
+
+    def _common_draw(self, items: list[Any]) -> list[Any]:
+        """Each rank takes its share of its own draw, so all must draw in one order."""
+        own = [_index(item) for item in items]
+        if self._share and self._drawn is None:
+            first = self._share(own)[0]
+            if first != own and Counter(first) == Counter(own):
+                self._rank_zeros_order = first
+        order = self._rank_zeros_order or own
+        item_of = dict(zip(own, items, strict=True))
+        items = [item_of[index] for index in order]
+        self._drawn = [index for item in items for index in _indices(item, batched=False)]
+        return items
+
+
+class _Recording:
+    """Stands in for the loader's sampler or batch sampler."""
+
+    def __init__(self, sampler: Any, batched: bool = False) -> None:
+        self._sampler, self._batched = sampler, batched
+        self.indices: list[list[Index]] = []  # by batch
+        self.notes: list[_CollateNotes] = []
+        self.last_yield = 0
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.indices, self.notes = [], []
+        return map(self._noted, self._sampler)
+
+    def _noted(self, item: Any) -> Any:
+        item = list(item) if self._batched and isinstance(item, Iterator) else item
+        self.indices.append(_indices(item, self._batched))
+        return item
+
+
+class _Collate:
+    """Runs in the loader's workers, and sends its notes along with each batch."""
+
+    def __init__(self, collate: Callable, start: Any, batched: bool, needs_digests: bool) -> None:
+        self._collate, self._start = collate, start
+        self._batched, self._needs_digests = batched, needs_digests
+        self._generators = b""
+
+    def start_worker(self, worker: int) -> None:
+        if self._start:
+            self._start(worker)
+        self.begin_batch()
+
+    def begin_batch(self) -> None:
+        self._generators = _generator_states() if self._needs_digests else b""
+
+    def __call__(self, samples: Any) -> tuple[Any, _CollateNotes]:
+        notes, marks = _CollateNotes(), None
+        listed = self._batched and isinstance(samples, list)
+        # Samples may hold anything. Without notes, they are taken to keep their order.
+        with suppress(Exception):
+            if self._needs_digests:
+                notes.is_augmented = _generator_states() != self._generators
+                notes.digests = [digest(sample) for sample in (samples if listed else [samples])]
+            if (
+                listed
+                and len(samples) > 1
+                and self._collate is not torch.utils.data.default_collate
+            ):
+                marks = SampleMarks(samples)
+        batch = self._collate(samples)
+        with suppress(Exception):
+            notes.origins = marks.origins(batch) if marks else {}
+        self.begin_batch()
+        return batch, notes
+
+
+class _TrackedIterator:
+    """Takes the notes off each batch again."""
+
+    def __init__(self, iterator: Any, recording: _Recording, collate: _Collate) -> None:
+        self._own, self.recording, self._collate = iterator, recording, collate
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._own, name)
+
+    def __reduce__(self) -> tuple:
+        return type(None), ()  # a loader's iterator can't be copied
+
+    def __len__(self) -> int:
+        return len(self._own)
+
+    def __iter__(self) -> "_TrackedIterator":
+        return self
+
+    def __next__(self) -> Any:
+        self._collate.begin_batch()
+        batch, notes = next(self._own)
+        self.recording.notes.append(notes)
+        self.recording.last_yield = next(_clock)
+        return batch
+
+
+def _indices(item: Any, batched: bool) -> list[Index]:
+    # With `batch_size=None`, a batch sampler may serve as the sampler.
+    return [*map(_index, item)] if batched or isinstance(item, list) else [_index(item)]
+
+
+def _index(item: Any) -> Index:
+    try:
+        return operator.index(item)
+    except TypeError:
+        return repr(item)
+
+
+def _length(value: Any) -> int | None:
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _generator_states() -> bytes:
+    return pickle.dumps((torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()))
