@@ -14,11 +14,7 @@ from pytorch_lightning.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
 from lightning_detmap import MeanAP, MeanAPCallback, MeanAPMonitor, read_record
 from tests.processes import CONTEXT
-from tests.training import Peaked, fit, make_trainer, train_loader, weight_in
-
-
-def ours(**options):
-    return MeanAPCallback(figures_every=0, **options)
+from tests.training import Peaked, fit, make_trainer, ours, train_loader, weight_in
 
 
 def names(callback):

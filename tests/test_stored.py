@@ -7,7 +7,7 @@ import torch
 
 from lightning_detmap import MeanAP, MeanAPCallback, read_record, serialization
 from tests.scenes import add_masks, fed, random_images
-from tests.training import fit
+from tests.training import Peaked, fit, make_trainer, train_loader, weight_in
 
 STORED = Path(__file__).with_name("stored")
 OPTIONS = {"iou_type": ("bbox", "segm"), "confusion_matrix": True, "extended_summary": True}
@@ -35,3 +35,11 @@ def test_checkpoint_version_1(tmp_path):
     fit(tmp_path, callback, ckpt_path=path)
     assert Path(callback.best_model_path) == path.resolve()
     assert callback.best_record == read_record(path)
+
+
+def test_a_version_1_run_notices_other_data(tmp_path):
+    callback, model = MeanAPCallback(figures_every=0), Peaked()
+    trainer = make_trainer(tmp_path, callback)
+    with pytest.warns(UserWarning, match="validation data has changed"):
+        trainer.fit(model, train_loader(), train_loader(2), ckpt_path=STORED / "checkpoint-1.ckpt")
+    assert weight_in(callback.best_model_path) == 6

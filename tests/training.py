@@ -5,6 +5,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import DataLoader
 
+from lightning_detmap import MeanAPCallback
 from tests.scenes import pred, target
 
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
@@ -75,6 +76,10 @@ def fit(folder, *callbacks, model=None, batches=2, ckpt_path=None, **options):
     trainer = make_trainer(folder, *callbacks, **options)
     trainer.fit(model or Peaked(), train_loader(batches), train_loader(1), ckpt_path=ckpt_path)
     return trainer
+
+
+def ours(**options):
+    return MeanAPCallback(figures_every=0, **options)
 
 
 def weight_in(path):
