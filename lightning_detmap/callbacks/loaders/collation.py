@@ -37,16 +37,20 @@ class SampleMarks:
         """For each number of images that the batch may hold, the sample behind each."""
         count = len(self._parts)
         candidates: dict[int, list[set[int]]] = {}
+        # Single numbers coincide easily, so they come last and can't overrule the rest.
+        sequences = sorted(_sequences(batch, count), key=lambda rows: _is_number(rows[0]))
         for marks_of in (_object_marks, _value_marks):  # the first is far cheaper, and often enough
             owners = defaultdict(set)
             for position, parts in enumerate(self._parts):
                 for mark in marks_of(parts):
                     owners[mark].add(position)
-            for rows in _sequences(batch, count):
-                if found := _owners_of_rows(rows, marks_of, owners):
-                    earlier = candidates.get(len(found), found)
-                    candidates[len(found)] = [a & b for a, b in zip(found, earlier, strict=True)]
-                    if len(found) == count and all(len(one) == 1 for one in candidates[count]):
+            for rows in sequences:
+                found = _owners_of_rows(rows, marks_of, owners, count) or []
+                earlier = candidates.get(len(found), found)
+                common = [a & b for a, b in zip(found, earlier, strict=True)]
+                if common and all(common):
+                    candidates[len(common)] = common
+                    if len(common) == count and all(len(one) == 1 for one in common):
                         return _assigned(candidates)
             if any(all(len(one) == 1 for one in found) for found in candidates.values()):
                 break
@@ -91,27 +95,33 @@ def _sequences(batch: Any, longest: int, depth: int = _DEPTH) -> Iterator[Any]:
         yield from _sequences(child, longest, depth - 1)
 
 
-def _owners_of_rows(rows: Any, marks_of: Callable, owners: Mapping) -> list[set[int]] | None:
-    """The samples that each row may come from. None unless every row is some one sample's."""
-    found = []
+def _owners_of_rows(
+    rows: Any, marks_of: Callable, owners: Mapping, samples: int
+) -> list[set[int]] | None:
+    """The samples that each row may come from. None if the rows are not one per sample."""
+    found: list[set[int] | None] = []
     for row in rows:
         known = [owners[mark] for mark in marks_of(_parts(row)) if mark in owners]
-        if not known or not (common := set.intersection(*known)):
+        # A row that is all padding has no marks. A number without an owner is no image's own.
+        if not known and not getattr(row, "ndim", 0):
             return None
-        found.append(common)
-    return found if len(set().union(*found)) >= len(found) else None
+        found.append(set.intersection(*known) if known else None)
+    marked = [one for one in found if one is not None]
+    if not marked or not all(marked) or len(set().union(*marked)) < len(marked):
+        return None
+    return [one or set(range(samples)) for one in found]
 
 
 def _assigned(candidates: Mapping[int, list[set[int]]]) -> dict[int, list[int]]:
-    """Samples that look alike stay in their order."""
+    """The surest rows choose first. Samples that look alike stay in their order."""
     origins = {}
     for count, rows in candidates.items():
-        chosen: dict[int, None] = {}
-        for row in rows:
-            if free := row - chosen.keys():
-                chosen[min(free)] = None
-        if len(chosen) == count:
-            origins[count] = list(chosen)
+        row_of: dict[int, int] = {}
+        for row, samples in sorted(enumerate(rows), key=lambda pair: len(pair[1])):
+            if free := samples - row_of.keys():
+                row_of[min(free)] = row
+        if len(row_of) == count:
+            origins[count] = sorted(row_of, key=row_of.__getitem__)
     return origins
 
 
@@ -131,6 +141,10 @@ def _value_marks(parts: Iterable[Any]) -> Iterator[Hashable]:
             yield (*part.shape, *flat[:: -(-len(flat) // _VALUES)].tolist())
             if part.ndim > 1:  # padding leaves the start of the first row as it is
                 yield "start", *part[(0,) * (part.ndim - 1)][:4].tolist()
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or getattr(value, "ndim", None) == 0
 
 
 def _numbers(value: Any) -> np.ndarray:

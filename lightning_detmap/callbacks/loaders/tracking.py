@@ -60,7 +60,7 @@ class LoaderTracker:
         )
         self._needs_digests = ranks > 1 and not self._is_sharded
         self._drawn: list[Index] | None = None
-        self._rank_zeros_order: list[Index] | None = None
+        self._rank_zeros_order: list[Index] = []
         self._recordings: list[_Recording] = []
         self._recording: _Recording | None = None
 
@@ -131,11 +131,9 @@ class LoaderTracker:
     def _common_draw(self, items: list[Any]) -> list[Any]:
         """Each rank takes its share of its own draw, so all must draw in one order."""
         own = [_index(item) for item in items]
-        if self._share and self._drawn is None:
-            first = self._share(own)[0]
-            if first != own and Counter(first) == Counter(own):
-                self._rank_zeros_order = first
-        order = self._rank_zeros_order or own
+        if self._share and self._drawn is None:  # once, as a hook may draw again on one rank
+            self._rank_zeros_order = self._share(own)[0]
+        order = self._rank_zeros_order if Counter(self._rank_zeros_order) == Counter(own) else own
         item_of = dict(zip(own, items, strict=True))
         items = [item_of[index] for index in order]
         self._drawn = [index for item in items for index in _indices(item, batched=False)]
