@@ -14,8 +14,6 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.fcos import FCOSHead
 from torchvision.ops import Conv2dNormActivation
 
-from lightning_detmap import MeanAPCallback
-
 TENSORBOARD = Path(sys.executable).with_name("tensorboard")  # works without activating a venv
 
 
@@ -68,8 +66,8 @@ def collate(samples: list[Any]) -> tuple[Any, ...]:
     return tuple(zip(*samples, strict=True))
 
 
-def loader(dataset: Dataset, shuffle: bool = False) -> DataLoader:
-    return DataLoader(dataset, batch_size=8, shuffle=shuffle, collate_fn=collate)
+def loader(dataset: Dataset, **options: Any) -> DataLoader:
+    return DataLoader(dataset, batch_size=8, collate_fn=collate, **options)
 
 
 def argument_parser(description: str | None, epochs: int) -> argparse.ArgumentParser:
@@ -81,12 +79,12 @@ def argument_parser(description: str | None, epochs: int) -> argparse.ArgumentPa
     return parser
 
 
-def make_trainer(args: argparse.Namespace, callback: MeanAPCallback) -> pl.Trainer:
+def make_trainer(args: argparse.Namespace, *callbacks: pl.Callback) -> pl.Trainer:
     pl.seed_everything(0)
     # With "auto", a second device on a machine with one GPU or a Mac would be an error.
     too_few_gpus = args.devices > max(1, torch.cuda.device_count())
     return pl.Trainer(
-        callbacks=[callback],
+        callbacks=list(callbacks),
         max_epochs=args.epochs,
         devices=args.devices,
         accelerator=args.accelerator or ("cpu" if too_few_gpus else "auto"),

@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
+import pytorch_lightning as pl
 from coco_folder import CocoFolder, read_annotations
+from ema import Ema
 from small_detector import TENSORBOARD, SmallDetector, argument_parser, loader, make_trainer
+from torch.utils.data import SubsetRandomSampler
 
-from lightning_detmap import MeanAPCallback
+from lightning_detmap import MeanAPCallback, MeanAPMonitor
 
 
 def main() -> None:
@@ -16,6 +19,10 @@ def main() -> None:
     parser.add_argument("--train-images", default="images")
     parser.add_argument("--val-images", default="images")
     parser.add_argument("--image-size", type=int, default=256, help="longer side inside the model")
+    parser.add_argument("--ema", type=float, help="validate an average of the weights: its decay")
+    parser.add_argument(
+        "--val-size", type=int, help="validate on this many images, in random order"
+    )
     args = parser.parse_args()
     train, val = (read_annotations(args.folder / name) for name in (args.train, args.val))
     names = {row["id"]: row["name"] for row in train["categories"] + val["categories"]}
@@ -24,10 +31,23 @@ def main() -> None:
     val_set = CocoFolder(val, args.folder / args.val_images, label_of)
 
     callback = MeanAPCallback(class_names=list(names.values()))
-    trainer = make_trainer(args, callback)
+    trainer = make_trainer(args, callback, *([Ema(args.ema)] if args.ema else []))
+    subset = range(len(val_set))[: args.val_size]
+    val_loader = loader(val_set, sampler=SubsetRandomSampler(subset) if args.val_size else None)
     model = SmallDetector(len(names), args.image_size)
-    trainer.fit(model, loader(train_set, shuffle=True), loader(val_set))
-    [scores] = trainer.validate(model, loader(val_set), ckpt_path="best", verbose=False)
+    trainer.fit(model, loader(train_set, shuffle=True), val_loader)
+    if not trainer.is_global_zero:
+        return
+
+    # The file alone gives the same score: on one device, and without the EMA.
+    best = SmallDetector.load_from_checkpoint(callback.best_model_path)
+    alone = pl.Trainer(
+        accelerator=trainer.accelerator,
+        devices=1,
+        callbacks=[MeanAPMonitor(class_names=callback.class_names)],
+        logger=False,
+    )
+    [scores] = alone.validate(best, val_loader, verbose=False)
 
     trainer.print(f"\nBest checkpoint: {callback.best_model_path}")
     trainer.print(f"Fitness when saved {callback.best_model_score:.6f}")

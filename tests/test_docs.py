@@ -51,6 +51,7 @@ def test_quickstart(tmp_path):
 
 def test_coco_format_learns_and_reloads(data, tmp_path):
     options = ["--epochs", 7, "--image-size", 160, "--accelerator", "cpu", "--devices", 2]
+    options += ["--ema", 0.8, "--val-size", 71]
     output = example("train_coco_format.py", data / "bccd", *options, "--out", tmp_path)
     saved, reloaded, map_50 = re.findall(r"\d\.\d\d+", " ".join(output.splitlines()[-3:-1]))
     assert saved == reloaded
