@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests import simulated_device  # noqa: F401  (registers the device)
+
 
 @pytest.fixture(scope="session")
 def data():
@@ -12,12 +14,16 @@ def data():
     return Path(os.environ["DETMAP_DATA"])
 
 
-@pytest.fixture(params=["cpu", "torch-only", "cuda"])
-def device(request, monkeypatch):
-    """ "torch-only" is the CPU running exactly the operations that a GPU runs."""
+@pytest.fixture(params=["cpu", "sim", "cuda"])
+def device(request):
+    """The simulated device runs a GPU's code path, with a GPU's refusals, in host memory."""
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    if request.param == "torch-only":
-        monkeypatch.setattr("lightning_detmap.engine.primitives.numpy_can_read", lambda _: False)
-        return "cpu"
     return request.param
+
+
+@pytest.fixture
+def offline_wandb(tmp_path, monkeypatch):
+    for name in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")

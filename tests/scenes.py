@@ -67,7 +67,7 @@ def convert(images, function, keys=None):
     ]
 
 
-def fed(preds, targets, batch_size=3, device="cpu", **options):
+def fed(preds, targets, batch_size=3, device=None, **options):
     metric = MeanAP(warn_on_many_detections=False, **options)
     preds, targets = (convert(side, lambda x: x.to(device)) for side in (preds, targets))
     for start in range(0, len(preds), batch_size):

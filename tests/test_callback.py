@@ -139,9 +139,11 @@ def test_the_sanity_check_leaves_no_trace(tmp_path):
 
 
 class WithPlateau(Peaked):
+    mode = "max"
+
     def configure_optimizers(self):
         optimizer = super().configure_optimizers()
-        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, patience=0)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, self.mode, 0.5, patience=0)
         return [optimizer], [{"scheduler": plateau, "monitor": "val/fitness"}]
 
 
@@ -325,3 +327,18 @@ def test_ids_that_repeat_a_lot_are_pointed_out(tmp_path):
 def test_minimising_fitness_is_pointed_out(tmp_path):
     with pytest.warns(UserWarning, match="EarlyStopping looks for the lowest val/fitness"):
         fit(tmp_path, monitor(), EarlyStopping("val/fitness"), max_epochs=1)
+
+
+def test_a_plateau_scheduler_that_minimises_fitness_is_pointed_out(tmp_path):
+    model = WithPlateau()
+    model.mode = "min"
+    with pytest.warns(UserWarning, match="ReduceLROnPlateau looks for the lowest val/fitness"):
+        fit(tmp_path, monitor(), model=model, max_epochs=1)
+
+
+@pytest.mark.parametrize(
+    ("key", "mode"),
+    [("val_2_ap/a_b", "max"), ("val/mar_10", "max"), ("val/map_loss", "min"), ("val_loss", "min")],
+)
+def test_only_our_own_keys_are_maximised(key, mode):
+    assert MeanAPCallback(monitor=key).mode == mode

@@ -181,10 +181,7 @@ def test_a_failure_to_draw_ends_nothing(broken, tmp_path, monkeypatch):
     assert len(events(trainer.log_dir).Images("val/pr_curve")) == 2
 
 
-def test_wandb(tmp_path, monkeypatch):
-    for name in ("CONFIG", "CACHE", "DATA"):
-        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+def test_wandb(tmp_path, offline_wandb):
     logger = WandbLogger(save_dir=tmp_path, offline=True)
     validate(tmp_path, logger=logger)
     logger.experiment.finish()

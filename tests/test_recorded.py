@@ -38,14 +38,14 @@ def test_recorded_boxes(data, name, device):
     def side(prefix):
         counts = np.bincount(columns[f"{prefix}image"], minlength=len(columns["image_ids"]))
         keys = [key for key in columns if key.startswith(prefix)]
-        parts = [torch.from_numpy(columns[key]).split(counts.tolist()) for key in keys]
+        parts = [torch.from_numpy(columns[key]).to(device).split(counts.tolist()) for key in keys]
         keys = [key.removeprefix(prefix) for key in keys]
         return [dict(zip(keys, image, strict=True)) for image in zip(*parts, strict=True)]
 
     preds, targets = side("pred_"), side("target_")
     expected = json.loads((data / name / "expected.json").read_text())
     for protocol in expected.keys() - {"coco-segm"}:
-        report = fed(preds, targets, 64, device, protocol=protocol).report()
+        report = fed(preds, targets, 64, protocol=protocol).report()
         assert_matches(report, expected[protocol], 1e-12 if protocol == "coco" else 1e-9)
 
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from PIL import Image
 
+_JPEG_BYTES = 170_000
+
 
 class EncodedFigure(NamedTuple):
     size: tuple[int, int]
@@ -14,11 +16,14 @@ class EncodedFigure(NamedTuple):
 
 def encode(image: Image.Image, has_photographs: bool = False) -> EncodedFigure:
     if not has_photographs:
-        png = _saved(image.quantize(method=Image.Quantize.FASTOCTREE), "png")
+        png = _saved(image.quantize(96, method=Image.Quantize.FASTOCTREE), "png")
         return EncodedFigure(image.size, png, png)
     png = _saved(image, "png", compress_level=1)
-    # Without subsampling, thin coloured outlines stay sharp.
-    jpeg = _saved(image, "jpeg", quality=75, subsampling=0, optimize=True)
+    for quality in (75, 60, 45, 30):
+        # Without subsampling, thin coloured outlines stay sharp.
+        jpeg = _saved(image, "jpeg", quality=quality, subsampling=0, optimize=True)
+        if len(jpeg) <= _JPEG_BYTES:
+            break
     return EncodedFigure(image.size, png, min(png, jpeg, key=len))
 
 

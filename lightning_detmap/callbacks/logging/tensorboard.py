@@ -16,7 +16,7 @@ from lightning_detmap.report import Report
 from lightning_detmap.table import class_table
 
 _HEADLINE = ("fitness", "map", "map_50")
-_PR_POINTS = 101
+_FINE_PR_CURVES = 20  # classes. Each fine curve adds 2.5 kB to the event file.
 _MOST_PR_CURVES = 100
 
 
@@ -45,16 +45,18 @@ def log_tables(writer: Any, prefix: str, report: Report, step: int) -> None:
 def log_pr_curves(writer: Any, group: str, report: Report, step: int) -> None:
     """All classes together, and the hundred with the most targets, on an even grid of scores."""
     confidence = report.confidence_curves.confidence
-    hits, false = report.counts(np.linspace(confidence[0], confidence[-1], _PR_POINTS))
+    shown = np.argsort(-report.instances, kind="stable")[: np.count_nonzero(report.instances)]
+    hits, false = report.counts(np.linspace(confidence[0], confidence[-1], 101))
     curves = {f"{group}/all": (hits.sum(0), false.sum(0), report.instances.sum())}
-    for i in np.argsort(-report.instances, kind="stable")[:_MOST_PR_CURVES]:
-        if report.instances[i]:
-            curves[f"{group}_by_class/{report.names[i]}"] = hits[i], false[i], report.instances[i]
+    points = slice(None, None, 1 if len(shown) <= _FINE_PR_CURVES else 5)
+    for i in shown[:_MOST_PR_CURVES]:
+        tag = f"{group}_by_class/{report.names[i]}"
+        curves[tag] = hits[i, points], false[i, points], report.instances[i]
     for tag, (true, wrong, targets) in curves.items():
         precision, recall = true / np.maximum(true + wrong, 1), true / targets
         rejected = wrong[0] - wrong  # the nearest thing that detection has to true negatives
         counts = true, wrong, rejected, targets - true
-        writer.add_pr_curve_raw(tag, *counts, precision, recall, step, _PR_POINTS)
+        writer.add_pr_curve_raw(tag, *counts, precision, recall, step, len(true))
 
 
 def declare_hparams(trainer: Trainer) -> None:
