@@ -19,7 +19,7 @@ from benchmarks.timing import DEVICE, quiet, race
 from benchmarks.workloads import HEIGHT, WIDTH, Workload, generated
 from lightning_detmap import MeanAP, MeanAPCallback, figures
 from lightning_detmap.figures.canvas import render, to_png
-from lightning_detmap.protocols import PRESETS
+from lightning_detmap.rules.protocols import PRESETS
 
 
 def updated(work: Workload, method: str = "update", **options: Any) -> MeanAP:

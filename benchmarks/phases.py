@@ -9,7 +9,7 @@ import torch
 from benchmarks.interfaces import updated
 from benchmarks.peers import CASES
 from benchmarks.timing import DEVICE, race
-from lightning_detmap.inputs import read_batch
+from lightning_detmap.inputs.reader import read_batch
 
 REPEATS = 7
 

@@ -9,7 +9,7 @@ _HOMES = {
     "MeanAPCallback": "callbacks.checkpoint",
     "MeanAPMonitor": "callbacks.monitor",
     "Report": "report",
-    "from_yolo": "yolo",
+    "from_yolo": "inputs.adapters.yolo",
     "mean_ap": "metric",
     "read_record": "callbacks.checkpoints.record",
 }
@@ -27,9 +27,9 @@ if TYPE_CHECKING:
     from lightning_detmap.callbacks.checkpoint import MeanAPCallback
     from lightning_detmap.callbacks.checkpoints.record import read_record
     from lightning_detmap.callbacks.monitor import MeanAPMonitor
+    from lightning_detmap.inputs.adapters.yolo import from_yolo
     from lightning_detmap.metric import MeanAP, mean_ap
     from lightning_detmap.report import Report
-    from lightning_detmap.yolo import from_yolo
 else:
 
     def __getattr__(name: str) -> Any:

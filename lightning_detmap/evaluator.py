@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-from lightning_detmap.engine.batch import Batch
-from lightning_detmap.engine.records import Records
-from lightning_detmap.engine.tally import Tally
-from lightning_detmap.fields import Images
-from lightning_detmap.inputs import SampleIds, read_batch
-from lightning_detmap.results import Results
-from lightning_detmap.settings import Settings
+from lightning_detmap.analysis.result_dict import Results
+from lightning_detmap.inputs.batch import Batch
+from lightning_detmap.inputs.mending import Images
+from lightning_detmap.inputs.reader import SampleIds, read_batch
+from lightning_detmap.rules.settings import Settings
+from lightning_detmap.state.buffer import Tally
+from lightning_detmap.state.records import Records
 
 
 class Evaluator:

@@ -10,27 +10,27 @@ from torchmetrics import Metric
 from torchmetrics.utilities import rank_zero_warn
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
-from lightning_detmap import coco_format
-from lightning_detmap.distributed import gather_records
-from lightning_detmap.engine.batch import Batch
-from lightning_detmap.engine.execution import working_device
-from lightning_detmap.engine.recording import match_batches
-from lightning_detmap.engine.records import Records
-from lightning_detmap.engine.tally import Tally
-from lightning_detmap.fields import Images
-from lightning_detmap.inputs import SampleIds, read_batch
-from lightning_detmap.names import ClassNames, read_class_names
+from lightning_detmap.analysis.result_dict import Results
+from lightning_detmap.inputs.adapters import coco as coco_format
+from lightning_detmap.inputs.batch import Batch
+from lightning_detmap.inputs.class_names import ClassNames, read_class_names
+from lightning_detmap.inputs.mending import Images
+from lightning_detmap.inputs.reader import SampleIds, read_batch
+from lightning_detmap.matching.batches import match_batches
+from lightning_detmap.ops.threads import working_device
 from lightning_detmap.report import Report, bad_detections_warning
-from lightning_detmap.results import Results
-from lightning_detmap.scores import DEFAULT_FITNESS, check_fitness_weights
-from lightning_detmap.serialization import pack_records, unpack_records
-from lightning_detmap.settings import (
+from lightning_detmap.rules.scores import DEFAULT_FITNESS, check_fitness_weights
+from lightning_detmap.rules.settings import (
     Settings,
     check_choice,
     check_flag,
     read_iou_types,
     read_protocol,
 )
+from lightning_detmap.state.buffer import Tally
+from lightning_detmap.state.exchange import gather_records
+from lightning_detmap.state.records import Records
+from lightning_detmap.state.schema import pack_records, unpack_records
 
 _STATE_KEY = "records"
 

@@ -13,8 +13,8 @@ from lightning_detmap.callbacks.checkpoints.saving_search import SavingSearch
 from lightning_detmap.callbacks.checkpoints.state import read_state
 from lightning_detmap.callbacks.logging.keys import LoaderKeys
 from lightning_detmap.callbacks.monitor import MeanAPMonitor
+from lightning_detmap.inputs.class_names import ClassNames
 from lightning_detmap.metric import MeanAP
-from lightning_detmap.names import ClassNames
 
 
 class MeanAPCallback(MeanAPMonitor, internals.ModelCheckpoint):

@@ -17,8 +17,8 @@ from lightning_detmap.callbacks.checkpoints.state import State, read_state
 from lightning_detmap.callbacks.loaders.loop import EvaluationLoop
 from lightning_detmap.callbacks.loaders.scorer import Scorer
 from lightning_detmap.callbacks.logging.output import Output
+from lightning_detmap.inputs.class_names import ClassNames, read_class_names
 from lightning_detmap.metric import MeanAP
-from lightning_detmap.names import ClassNames, read_class_names
 from lightning_detmap.report import Report
 
 

@@ -14,7 +14,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
-from lightning_detmap.names import kept_apart, printable
+from lightning_detmap.inputs.class_names import kept_apart, printable
 from lightning_detmap.report import Report
 
 BLUE, ORANGE, GREEN, RED, GREY = "#1f6fb4", "#e8890c", "#1e9e57", "#d62f2f", "#9aa0a6"

@@ -11,9 +11,9 @@ from lightning_detmap.callbacks.loaders.tracking import ImageSource, LoadedSampl
 from lightning_detmap.callbacks.logging.gallery import Gallery
 from lightning_detmap.callbacks.logging.hints import BoxSample, sample_boxes
 from lightning_detmap.callbacks.logging.keys import LoaderKeys
-from lightning_detmap.distributed import gather_records
 from lightning_detmap.evaluator import Evaluator
 from lightning_detmap.report import Report
+from lightning_detmap.state.exchange import gather_records
 
 
 class RankShare(NamedTuple):

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeGuard
 
-from lightning_detmap.fields import Images
-from lightning_detmap.inputs import SampleIds
+from lightning_detmap.inputs.mending import Images
+from lightning_detmap.inputs.reader import SampleIds
 
 _HOW = """Return one of these from `{step}`:
     return {{"preds": preds, "targets": targets}}

@@ -12,7 +12,7 @@ from lightning_detmap.callbacks.loaders.loop import EvaluationLoop
 from lightning_detmap.callbacks.logging.keys import LoaderKeys
 from lightning_detmap.evaluator import Evaluator
 from lightning_detmap.metric import MeanAP
-from lightning_detmap.scores import defined_scores
+from lightning_detmap.rules.scores import defined_scores
 
 
 class Scorer:

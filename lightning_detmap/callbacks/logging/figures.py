@@ -14,7 +14,7 @@ from lightning_detmap.callbacks.loaders.evaluation import LoaderEvaluation
 from lightning_detmap.callbacks.logging import loggers, tensorboard
 from lightning_detmap.callbacks.logging.renderer import FigureRenderer
 from lightning_detmap.figures.images import marked_images
-from lightning_detmap.protocols import CONFUSION_CONFIDENCE
+from lightning_detmap.rules.protocols import CONFUSION_CONFIDENCE
 
 
 def log_figures(

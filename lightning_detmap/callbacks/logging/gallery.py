@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from lightning_detmap.callbacks.loaders.outputs import StepOutput
-from lightning_detmap.engine.batch import Batch, Objects
-from lightning_detmap.engine.boxes import corners
-from lightning_detmap.engine.marks import mark
-from lightning_detmap.engine.masks import cut
-from lightning_detmap.fields import as_tensor
 from lightning_detmap.figures.images import PANEL_PIXELS, MarkedBoxes, MarkedImage
-from lightning_detmap.inputs import read_batch, read_ids
-from lightning_detmap.settings import Settings
+from lightning_detmap.geometry.boxes import corners
+from lightning_detmap.geometry.masks import cut
+from lightning_detmap.inputs.batch import Batch, Objects
+from lightning_detmap.inputs.mending import as_tensor
+from lightning_detmap.inputs.reader import read_batch, read_ids
+from lightning_detmap.matching.outcomes import mark
+from lightning_detmap.rules.settings import Settings
 
 _IMAGES = 4
 

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from lightning_detmap.callbacks.loaders.outputs import StepOutput
-from lightning_detmap.engine.boxes import corners
-from lightning_detmap.fields import as_tensor
-from lightning_detmap.inputs import read_batch
+from lightning_detmap.geometry.boxes import corners
+from lightning_detmap.inputs.mending import as_tensor
+from lightning_detmap.inputs.reader import read_batch
 from lightning_detmap.report import Report, bad_detections_warning
-from lightning_detmap.settings import Settings
+from lightning_detmap.rules.settings import Settings
 
 _CAP_LIFTED = (
     "Some images have more targets of one class than the detection cap, so AP has no cap there, "

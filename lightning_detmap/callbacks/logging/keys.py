@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from lightning_detmap.scores import defined_scores, score_sources
-from lightning_detmap.settings import Settings
+from lightning_detmap.rules.scores import defined_scores, score_sources
+from lightning_detmap.rules.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Functions of the match records, each run when it is asked for."""

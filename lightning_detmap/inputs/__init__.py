@@ -1,0 +1,1 @@
+"""Users' input -> checked columns."""

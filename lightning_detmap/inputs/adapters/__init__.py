@@ -1,0 +1,1 @@
+"""Other ecosystems' formats -> a dict per image."""

@@ -1,0 +1,71 @@
+"""A lane is one IoU threshold in one size range. All lanes are matched at once, a bit each."""
+
+import math
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from lightning_detmap.ops.indexing import exceeds, pack_bits, take
+from lightning_detmap.rules.protocols import Protocol
+
+
+class Lanes:
+    """Each range has whole 16-bit cells, so COCO's 4 ranges of 10 thresholds fill one int64."""
+
+    def __init__(self, rules: Protocol, device: torch.device) -> None:
+        self.rules = rules
+        self.thresholds, self.ranges = len(rules.iou_thresholds), len(rules.area_bounds)
+        self.cells = -(-self.thresholds // 16)  # per range
+        capped = [min(threshold, rules.highest_threshold) for threshold in rules.iou_thresholds]
+        self._rising, order = torch.tensor(capped, dtype=rules.dtype, device=device).sort()
+        levels = torch.arange(self.thresholds + 1, device=device)
+        self._passed = self._pack(order.argsort() < levels[:, None, None]).T.contiguous()
+        self._of_range = self._pack(torch.eye(self.ranges, device=device).bool()[..., None])
+        self.words = self._passed.shape[0]
+        self._cell_of, self._bit_of = levels[:-1] // 16, (levels[:-1, None] % 16).short()
+
+    def _pack(self, flags: Tensor) -> Tensor:
+        """(n, ranges, thresholds), or what broadcasts to it -> (n, words)."""
+        padded = flags.new_zeros((flags.shape[0], self.ranges, 16 * self.cells))
+        padded[..., : self.thresholds] = flags
+        return pack_bits(padded.flatten(1))
+
+    def passed(self, iou: Tensor) -> list[Tensor]:
+        """Per word (n,): the lanes whose threshold each IoU passes."""
+        level = torch.bucketize(iou, self._rising, right=not self.rules.strict)
+        return [take(word, level) for word in self._passed]
+
+    def of_ranges(self, ranges: Tensor) -> Tensor:
+        """(words, n): the lanes of the ranges that `area_ranges` gave."""
+        ranges = ranges.long()
+        lanes = [row[:, None] * (ranges >> i & 1) for i, row in enumerate(self._of_range)]
+        return sum(lanes[1:], lanes[0])
+
+    def cells_of(self, words: Tensor, size_range: int) -> Tensor:
+        """(n, words) -> (n, cells) int16."""
+        first = size_range * self.cells
+        cells = words.flatten().view(torch.int16).view(-1, 4 * self.words)
+        return cells[:, first : first + self.cells].contiguous()
+
+    def unpack(self, cells: Tensor) -> Tensor:
+        """(n, cells) -> (thresholds, n) int16, 0 or 1."""
+        rows = cells.T if self.cells == 1 else take(cells.T, self._cell_of)
+        return (rows >> self._bit_of).bitwise_and_(1)
+
+
+@lru_cache(maxsize=32)
+def lanes_for(rules: Protocol, device: torch.device) -> Lanes:
+    return Lanes(rules, device)
+
+
+def area_ranges(area: Tensor, rules: Protocol) -> Tensor:
+    """(n,) with bit i set where the area is within size range i, both ends included."""
+    bounds = rules.area_bounds
+    bits = torch.zeros_like(area, dtype=torch.uint8 if len(bounds) <= 8 else torch.int64)
+    for i, (low, high) in enumerate(bounds):
+        inside = exceeds(area, high).logical_not_()
+        if low > 0:
+            inside &= exceeds(area, math.nextafter(low, 0))
+        bits.add_(inside.view(torch.uint8), alpha=1 << i)
+    return bits

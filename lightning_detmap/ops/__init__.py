@@ -1,0 +1,1 @@
+"""Tensor helpers, threads and text, which know nothing of detection."""

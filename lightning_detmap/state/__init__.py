@@ -1,0 +1,1 @@
+"""What is kept of matched images: in memory, on disk, and between ranks."""

@@ -1,0 +1,46 @@
+"""Files that releases wrote. Never regenerate them: add new ones beside them."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_detmap import MeanAP, MeanAPCallback, read_record
+from lightning_detmap.state import schema
+from tests.scenes import add_masks, fed, random_images
+from tests.training import Peaked, fit, make_trainer, train_loader, weight_in
+
+STORED = Path(__file__).parents[1] / "stored"
+OPTIONS = {"iou_type": ("bbox", "segm"), "confusion_matrix": True, "extended_summary": True}
+
+
+def test_metric_state_version_1():
+    metric = MeanAP(**OPTIONS)
+    metric.load_state_dict(torch.load(STORED / "state-1.pt", weights_only=True))
+    fresh = fed(*map(add_masks, random_images(0, images=4)), **OPTIONS)
+    torch.testing.assert_close(metric.compute(), fresh.compute(), rtol=0, atol=0)
+    assert metric.report().to_dict() == fresh.report().to_dict()
+
+
+def test_a_newer_metric_state_is_refused(monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr(schema, "STATE_VERSION", 99)
+        state = MeanAP().metric_state
+    with pytest.raises(ValueError, match="upgrade"):
+        MeanAP().load_state_dict(state)
+
+
+def test_checkpoint_version_1(tmp_path):
+    path, callback = STORED / "checkpoint-1.ckpt", MeanAPCallback(figures_every=0)
+    assert read_record(path)["reports"]["bbox"]["classes"][0]["ap"] == [1] * 10
+    fit(tmp_path, callback, ckpt_path=path)
+    assert Path(callback.best_model_path) == path.resolve()
+    assert callback.best_record == read_record(path)
+
+
+def test_a_version_1_run_notices_other_data(tmp_path):
+    callback, model = MeanAPCallback(figures_every=0), Peaked()
+    trainer = make_trainer(tmp_path, callback)
+    with pytest.warns(UserWarning, match="validation data has changed"):
+        trainer.fit(model, train_loader(), train_loader(2), ckpt_path=STORED / "checkpoint-1.ckpt")
+    assert weight_in(callback.best_model_path) == 6
