@@ -11,6 +11,7 @@ _HOMES = {
     "Report": "report",
     "from_yolo": "inputs.adapters.yolo",
     "mean_ap": "metric",
+    "scalars": "metric",
     "read_record": "callbacks.checkpoints.record",
 }
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "from_yolo",
     "mean_ap",
     "read_record",
+    "scalars",
 ]
 
 if TYPE_CHECKING:
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
     from lightning_detmap.callbacks.checkpoints.record import read_record
     from lightning_detmap.callbacks.monitor import MeanAPMonitor
     from lightning_detmap.inputs.adapters.yolo import from_yolo
-    from lightning_detmap.metric import MeanAP, mean_ap
+    from lightning_detmap.metric import MeanAP, mean_ap, scalars
     from lightning_detmap.report import Report
 else:
 

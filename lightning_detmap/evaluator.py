@@ -1,31 +1,95 @@
-"""`Evaluator`: the plain object that the metric and the callbacks drive."""
+"""`Evaluator`: the plain object that `MeanAP`, `mean_ap` and the callbacks all drive."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
-from lightning_detmap.analysis.result_dict import Results
+import torch
+
+from lightning_detmap.analysis.matches import EpochMatches
 from lightning_detmap.inputs.batch import Batch
-from lightning_detmap.inputs.mending import Images
-from lightning_detmap.inputs.reader import SampleIds, read_batch
+from lightning_detmap.inputs.fields import Annotations
+from lightning_detmap.inputs.reader import read_batch
+from lightning_detmap.inputs.sample_ids import SampleIds
+from lightning_detmap.ops.indexing import nonzero
+from lightning_detmap.ops.threads import engine_mode
+from lightning_detmap.report import Report
 from lightning_detmap.rules.settings import Settings
-from lightning_detmap.state.buffer import Tally
-from lightning_detmap.state.records import Records
+from lightning_detmap.state.buffer import MatchBuffer
+from lightning_detmap.state.records import MatchRecords, in_dataset_order
 
 
 class Evaluator:
-    def __init__(self, settings: Settings, fitness_weights: Mapping[str, float]) -> None:
-        self.settings, self.fitness_weights = settings, fitness_weights
-        self._tally = Tally(settings)
+    """Takes in images and gives their results. It knows no ranks, and warns of nothing."""
 
-    def add(self, preds: Images, targets: Images, sample_ids: SampleIds | None = None) -> Batch:
-        batch = read_batch(preds, targets, sample_ids, self.settings)
-        self._tally.add_batch(batch)
+    def __init__(
+        self, settings: Settings, fitness_weights: Mapping[str, float], keep_on_cpu: bool = False
+    ) -> None:
+        self.settings, self.fitness_weights = settings, fitness_weights
+        self._buffer = MatchBuffer(settings, keep_on_cpu)
+        self._matches: dict[str, EpochMatches] | None = None
+
+    def add(self, preds: Annotations, targets: Annotations, ids: SampleIds | None = None) -> Batch:
+        """Bad input raises a `ValueError`, and adds nothing."""
+        batch = read_batch(preds, targets, ids, self.settings)
+        self._buffer.add_batch(batch)
+        self._matches = None
         return batch
 
-    def records(self) -> Records:
-        return self._tally.records()
+    def add_records(self, records: MatchRecords) -> None:
+        self._buffer.add_records(records)
+        self._matches = None
 
-    def results(self, records: Records) -> Results:
-        return Results(records, self.settings, self.fitness_weights)
+    def holding(self, records: MatchRecords | None) -> "Evaluator":
+        """Another evaluator with the same settings, and only these records."""
+        other = Evaluator(self.settings, self.fitness_weights, self._buffer.keep_on_cpu)
+        if records:
+            other.add_records(records)
+        return other
 
-    def reset(self) -> None:
-        self._tally = Tally(self.settings)
+    def records(self, device: torch.device | None = None) -> MatchRecords:
+        """Every image so far, in order of arrival. They stay on `device`, if one is given."""
+        self._matches = None if device else self._matches
+        return self._buffer.records(device)
+
+    def matches(self, keep: bool = True) -> dict[str, EpochMatches]:
+        """By IoU type, ready for any analysis. With `keep`, later calls share their steps."""
+        if self._matches:
+            return self._matches
+        records = self.records()
+        with engine_mode(records.device):
+            records = in_dataset_order(records)
+            self._refuse_invalid_targets(records)
+        matches = {
+            iou_type: EpochMatches(records, self.settings, iou_type, self.fitness_weights)
+            for iou_type in self.settings.iou_types
+        }
+        self._matches = matches if keep else None
+        return matches
+
+    def reports(
+        self, class_names: Mapping[int, str], confidences: Mapping[str, float] | None = None
+    ) -> dict[str, Report]:
+        """By IoU type. Given `confidences` replace the protocol's own operating points."""
+        return {
+            kind: Report(
+                replace(matches, given_confidence=confidences[kind])
+                if confidences and kind in confidences
+                else matches,
+                class_names,
+            )
+            for kind, matches in self.matches().items()
+        }
+
+    def _refuse_invalid_targets(self, records: MatchRecords) -> None:
+        images = records.images
+        if bad := nonzero(images.bad_targets > 0)[:1].tolist():
+            first = bad[0]
+            where = f"sample {int(images.ids[first])}" if images.has_id[first] else f"image {first}"
+            causes = filter(
+                None, (one.invalid_targets() for one in self.settings.geometries.values())
+            )
+            faults, remedies = zip(*causes, strict=True)
+            raise ValueError(
+                f"{int(images.bad_targets.sum())} target {' or '.join(faults)}, the first in "
+                f"{where}. {' '.join(remedies)}"
+            )

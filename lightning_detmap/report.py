@@ -1,103 +1,71 @@
-"""`Report`: everything that one evaluation found, as float64 arrays with NaN for undefined."""
+"""`Report`: every analysis of one evaluation, as float64 arrays with NaN for undefined."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
+import torch
 
+from lightning_detmap.analysis import confusion, counts, thresholds
+from lightning_detmap.analysis import scores as scoring
+from lightning_detmap.analysis.matches import EpochMatches
+from lightning_detmap.analysis.worst_images import worst_images
+from lightning_detmap.inputs.class_names import display_names
+from lightning_detmap.ops.threads import engine_mode
+from lightning_detmap.results import OperatingPoint
+from lightning_detmap.state.records import join_records
 from lightning_detmap.table import class_table
 
 REPORT_VERSION = 1
+T = TypeVar("T")
 
 
-@dataclass(frozen=True, eq=False)
-class OperatingPoint:
-    """The figures at one confidence threshold. Each mean is over the classes that define it."""
+def analysis(function: Callable[[EpochMatches], T]) -> "cached_property[T]":
+    """A field of `Report` that is worked out when it is first read."""
 
-    confidence: float
-    precision: float
-    recall: float
-    f1: float
-    precision_per_class: np.ndarray  # (classes,)
-    recall_per_class: np.ndarray
-    f1_per_class: np.ndarray
+    def run(report: "Report") -> T:
+        with engine_mode(report._matches.records.device):
+            return function(report._matches)
 
-
-class Thresholding(Protocol):
-    """Answers for `Report.at` and `Report.counts`, from the ranked detections."""
-
-    def at(self, confidence: float) -> OperatingPoint: ...
-
-    def counts(self, confidences: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
-
-
-class ConfidenceCurves(NamedTuple):
-    confidence: np.ndarray  # (points,)
-    precision: np.ndarray  # (classes, points)
-    recall: np.ndarray
-    f1: np.ndarray
-
-
-class ImageErrors(NamedTuple):
-    sample_id: int  # its dataset index, or its position if it had no id
-    false_positives: int
-    misses: int
-
-
-@dataclass(frozen=True, eq=False)
-class ConfusionMatrix:
-    """Indices follow `Report.classes`, with the background last. Only filled cells are kept."""
-
-    confidence: float  # detections scored above it take part
-    size: int  # classes + 1
-    actual: np.ndarray  # (cells,)
-    predicted: np.ndarray
-    counts: np.ndarray
-
-    def dense(self) -> np.ndarray:
-        """(size, size): rows are the actual classes, columns the predicted ones."""
-        matrix = np.zeros((self.size, self.size), dtype=np.int64)
-        matrix[self.actual, self.predicted] = self.counts
-        return matrix
+    run.__doc__ = function.__doc__
+    return cached_property(run)
 
 
 def _score(name: str) -> Any:
     return property(lambda self: self.scores[name], doc=f"`scores[{name!r}]`")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Report:
-    """Per-class arrays follow `classes`. docs/metric.md describes each field."""
+    """The results of one IoU type. Each analysis runs when its field is first read.
 
-    protocol: str
-    iou_type: str
-    scores: dict[str, float]
-    classes: np.ndarray  # (classes,) labels seen in predictions or targets, rising
-    names: list[str]
+    Per-class arrays follow `classes`, the labels seen in predictions or targets in rising order.
+    docs/metric.md describes each field, and `print(report)` shows the per-class table.
+    """
 
-    iou_thresholds: np.ndarray  # (thresholds,)
-    ap: np.ndarray  # (classes, thresholds)
-    ar: np.ndarray  # (classes, thresholds) recall with every detection kept
-    recall_thresholds: np.ndarray  # (points,)
-    pr_curves: np.ndarray  # (classes, thresholds, points) precision
+    def __init__(self, matches: EpochMatches, class_names: Mapping[int, str]) -> None:
+        self._matches, self._class_names = matches, class_names
+        rules = matches.rules
+        self.protocol, self.iou_type = rules.name, matches.iou_type
+        self.iou_thresholds = np.array(rules.iou_thresholds)
+        self.recall_thresholds = np.array(rules.recall_thresholds)
+        self.operating_index = rules.operating_index  # the IoU threshold of precision and recall
+        self.images: int = matches.records.images.ids.shape[0]
 
-    operating_index: int  # the IoU threshold of precision, recall and F1
-    operating_point: OperatingPoint
-    best_confidence: np.ndarray  # (classes,) where the class's own F1 peaks
-    best_f1: np.ndarray  # (classes,)
-    confidence_curves: ConfidenceCurves
-
-    images: int
-    images_per_class: np.ndarray  # (classes,)
-    instances: np.ndarray  # (classes,) counted targets
-    detections: np.ndarray  # (classes,)
-    beyond_cap: np.ndarray  # (classes,) targets that the detection cap puts out of reach
-    uncapped: int  # pairs of image and class in which `uncap_dense` lifted the cap
-    bad_detections: int  # not finite, or inverted
-    confusion_matrix: ConfusionMatrix | None
-    worst_images: list[ImageErrors]
-    _thresholding: Thresholding
+    scores = analysis(scoring.scalar_scores)
+    ap = analysis(scoring.ap_per_class)
+    ar = analysis(scoring.recall_per_class)
+    pr_curves = analysis(scoring.pr_curves)
+    operating_point = analysis(thresholds.operating_point)
+    confidence_curves = analysis(thresholds.confidence_curves)
+    confusion_matrix = analysis(confusion.confusion_matrix)
+    worst_images = analysis(worst_images)
+    uncapped = analysis(counts.uncapped_groups)
+    bad_detections = analysis(counts.bad_detections)
+    _counts = analysis(counts.class_counts)
+    _best_per_class = analysis(thresholds.best_per_class)
 
     fitness = _score("fitness")
     map = _score("map")
@@ -106,11 +74,19 @@ class Report:
     precision = _score("precision")
     recall = _score("recall")
     f1 = _score("f1")
+    confidence = property(lambda self: self.operating_point.confidence)
+    classes = property(lambda self: self._counts.classes)
+    instances = property(lambda self: self._counts.instances)
+    detections = property(lambda self: self._counts.detections)
+    images_per_class = property(lambda self: self._counts.images)
+    beyond_cap = property(lambda self: self._counts.beyond_cap)
+    best_confidence = property(lambda self: self._best_per_class[0])
+    best_f1 = property(lambda self: self._best_per_class[1])
 
-    @property
-    def confidence(self) -> float:
-        """The threshold at which `precision`, `recall` and `f1` hold."""
-        return self.operating_point.confidence
+    @cached_property
+    def names(self) -> list[str]:
+        """A distinct name for each class."""
+        return display_names(self.classes.tolist(), self._class_names)
 
     def __getitem__(self, name: str) -> float:
         return self.scores[name]
@@ -118,17 +94,46 @@ class Report:
     def __repr__(self) -> str:
         return class_table(self.summary())
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_matches": self._matches_on_cpu()}
+
+    def free_device(self) -> None:
+        """Keep only the match records, on the CPU. Fields that were not yet read use those."""
+        self._matches = self._matches_on_cpu()
+
     def at(self, confidence: float) -> OperatingPoint:
-        """The figures for detections filtered with `scores >= confidence`."""
+        """Score the detections that a filter with `scores >= confidence` keeps.
+
+        Args:
+            confidence: The threshold.
+
+        Returns:
+            Precision, recall and F1: the means over classes, and (classes,) arrays.
+
+        Raises:
+            ValueError: If `confidence` is NaN.
+        """
         if math.isnan(confidence):
             raise ValueError("Expected `confidence` to be a number, but got NaN")
-        return self._thresholding.at(confidence)
+        with engine_mode(self._matches.records.device):
+            return thresholds.filtered_at(self._matches.by_class, confidence)
 
     def counts(self, confidences: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """True and false positives, (classes, confidences), at each of the rising thresholds."""
+        """Count the detections that reach each of several thresholds.
+
+        Args:
+            confidences: (thresholds,) rising.
+
+        Returns:
+            True positives and false positives, (classes, thresholds) each.
+
+        Raises:
+            ValueError: If `confidences` don't rise.
+        """
         if not (np.diff(confidences) >= 0).all():
             raise ValueError(f"Expected rising `confidences`, but got {confidences}")
-        return self._thresholding.counts(confidences)
+        with engine_mode(self._matches.records.device):
+            return thresholds.counts_at(self._matches.by_class, confidences)
 
     def to_rows(self) -> list[dict[str, Any]]:
         """A dict per class, ready for `pandas.DataFrame`. None stands for undefined."""
@@ -177,6 +182,11 @@ class Report:
             ]
         worst = [image._asdict() for image in self.worst_images]
         return self.summary() | {"confusion_matrix": cells, "worst_images": worst}
+
+    def _matches_on_cpu(self) -> EpochMatches:
+        cpu = torch.device("cpu")
+        with engine_mode(cpu):
+            return replace(self._matches, records=join_records([self._matches.records], cpu))
 
 
 def bad_detections_warning(count: int) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from lightning_detmap.inputs.class_names import printable
+from lightning_detmap.ops.text import printable
 
 _COLUMNS = {
     "Images": "images",

@@ -77,3 +77,14 @@ def fed(preds, targets, batch_size=3, device=None, **options):
 
 def assert_close(actual, expected, tolerance=1e-12):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance)
+
+
+def with_masks(seed):
+    """torchmetrics loses the images that have no masks, so these all have some."""
+    images = zip(*random_images(seed, images=6), strict=True)
+    filled = [pair for pair in images if all(len(side["labels"]) for side in pair)]
+    return [add_masks(list(side), seed) for side in zip(*filled, strict=True)]
+
+
+def assert_same(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

@@ -42,10 +42,10 @@ def test_snippets(tmp_path, monkeypatch, capsys):
 
 
 def test_quickstart(tmp_path):
-    options = ["--epochs", 1, "--images", 20, "--accelerator", "cpu", "--devices", 2]
+    options = ["--epochs", 4, "--images", 200, "--accelerator", "cpu", "--devices", 2]
     best, score, command = example("quickstart.py", *options, "--out", tmp_path).splitlines()[-3:]
     assert Path(best.removeprefix("Best checkpoint: ")).exists()
-    assert score.startswith("Test fitness 0.")
+    assert float(re.findall(r"Test fitness (\d\.\d+)", score)[0]) > 0.03
     assert command.endswith(f"tensorboard --logdir {tmp_path}")
 
 

@@ -1,38 +1,35 @@
 """`MeanAP` in place of `MeanAveragePrecision`: its results, and the `Metric` contract."""
 
 import io
-import json
 import pickle
 
 import numpy as np
 import pytest
 import torch
 from matplotlib import pyplot
-from torchmetrics import MetricCollection, MetricTracker
+from torch.utils._pytree import tree_leaves
+from torchmetrics import MetricCollection, MetricTracker, wrappers
 from torchmetrics.detection import MeanAveragePrecision
-from torchvision import tv_tensors
+from torchmetrics.utilities.exceptions import TorchMetricsUserError
 from torchvision.ops import box_convert
 
-from lightning_detmap import MeanAP, mean_ap
-from lightning_detmap.geometry import masks
-from tests.scenes import add_masks, convert, fed, pred, random_images, target
+from lightning_detmap import MeanAP, mean_ap, scalars
+from tests.scenes import (
+    assert_same,
+    convert,
+    fed,
+    pred,
+    random_images,
+    target,
+    with_masks,
+)
+from tests.training import Replay, loader, make_trainer
 
 BOTH = ("bbox", "segm")
 GRIDS = {
     "iou_thresholds": np.linspace(0.5, 0.95, 10).tolist(),
     "rec_thresholds": np.linspace(0, 1, 101).tolist(),
 }
-
-
-def with_masks(seed):
-    """torchmetrics loses the images that have no masks, so these all have some."""
-    images = zip(*random_images(seed, images=6), strict=True)
-    filled = [pair for pair in images if all(len(side["labels"]) for side in pair)]
-    return [add_masks(list(side), seed) for side in zip(*filled, strict=True)]
-
-
-def assert_same(ours, theirs):
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("iou_type", ["bbox", "segm", BOTH, BOTH[::-1]])
@@ -84,42 +81,6 @@ def test_fitness_of_both_types_is_their_mean():
     result = fed(*with_masks(0), iou_type=BOTH).compute()
     assert result["bbox_fitness"] != result["segm_fitness"]
     assert result["fitness"] == pytest.approx((result["bbox_fitness"] + result["segm_fitness"]) / 2)
-
-
-@pytest.mark.parametrize(
-    "form",
-    [
-        lambda x: (x * 0.4 + 0.5)[:, None],
-        lambda x: x.half(),
-        lambda x: (x.byte() * 255).view(torch.bool),
-        lambda x: x.byte() * 255,
-        lambda x: x.mT.contiguous().mT,
-        lambda x: torch.cat([x[:1], x])[len(x[:1]) :],
-        lambda x: x if len(x) else torch.tensor([]),
-        torch.Tensor.numpy,
-        tv_tensors.Mask,
-    ],
-)
-def test_forms_of_masks(form, device, monkeypatch):
-    images = [add_masks(side) for side in random_images(1)]
-    expected = fed(*images, iou_type="segm").compute()
-    monkeypatch.setattr(masks, "_PIXELS_AT_ONCE", 100_000)
-    monkeypatch.setattr(masks, "_WORDS_AT_ONCE", 500)
-    metric = MeanAP(iou_type="segm")
-    metric.update(*(convert(side, form, ["masks"]) for side in images))
-    assert_same(metric.compute(), expected)
-
-
-def test_masks_of_unlike_size_are_refused():
-    preds, targets = with_masks(0)
-    targets[1]["masks"] = targets[1]["masks"][:, 1:]
-    with pytest.raises(ValueError, match=r"preds\[1\]\['masks'\].*one size"):
-        mean_ap(preds, targets, iou_type="segm")
-
-
-def test_masks_are_dropped_once_matched():
-    size = {kind: len(fed(*with_masks(0), iou_type=kind).metric_state["records"]) for kind in BOTH}
-    assert size["segm"] < 1.1 * size["bbox"]
 
 
 def test_one_class_stays_a_vector():
@@ -229,35 +190,129 @@ def test_plot():
         pyplot.close(figure)
 
 
-@pytest.mark.parametrize("iou_type", ["bbox", "segm", BOTH])
-def test_coco_files_there_and_back(iou_type, tmp_path):
-    images = [add_masks(side) for side in random_images(1)]
-    metric = fed(*images, iou_type=iou_type)
-    metric.tm_to_coco(tmp_path / "x", *images)
-    files = str(tmp_path / "x_preds.json"), str(tmp_path / "x_target.json")
-    back = fed(*metric.coco_to_tm(*files, iou_type), iou_type=iou_type, box_format="xywh")
-    assert_same(back.compute(), metric.compute())
-    _, their_targets = MeanAveragePrecision().coco_to_tm(*files, iou_type)
-    assert sum(len(image["labels"]) for image in their_targets) == sum(
-        len(i["labels"]) for i in images[1]
-    )
-    with pytest.raises(ValueError, match="keeps no boxes"):
-        metric.tm_to_coco(tmp_path / "x")
+def test_a_model_that_holds_it_can_be_scripted():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.metric = fed(*random_images(0))
+            self.both = MetricCollection([MeanAP(iou_type=BOTH)])
+
+        def forward(self, x):
+            return x + 1
+
+    model = Model()
+    model.metric.compute()
+    assert torch.jit.script(model)(torch.ones(())) == 2
+
+
+class Confident(MeanAP):
+    """Drops the detections below a score, and counts the images in a state of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.add_state("seen", torch.tensor(0), "sum")
+
+    def update(self, preds, target, lowest=0.5):
+        self.seen += len(preds)
+        super().update(
+            [{k: v[one["scores"] >= lowest] for k, v in one.items()} for one in preds], target
+        )
+
+    def compute(self):
+        return {"map": super().compute()["map"], "seen": self.seen}
+
+
+def test_a_subclasss_methods_run_in_forward():
+    preds, targets = random_images(0)
+    called, updated, batch = Confident(), Confident(), Confident()
+    called(preds[:5], targets[:5])
+    updated.update(preds[:5], targets[:5])
+    for metric in (updated, batch):
+        metric.update(preds[5:], targets[5:], lowest=0.8)
+    assert_same(called(preds[5:], targets[5:], lowest=0.8), batch.compute())
+    assert_same(called.compute(), updated.compute())
+    assert called.compute()["map"] < fed(preds, targets).compute()["map"]
+    called.merge_state(batch)
+    assert called.compute()["seen"] == called.report().images == 11
+
+
+def test_sharing_its_state_is_refused():
+    with pytest.raises(ValueError, match="full_state_update"):
+        wrappers.Running(MeanAP())
+    group = MetricCollection({"a": MeanAP(), "b": MeanAP()}, compute_groups=[["a", "b"]])
+    group.update(*random_images(0))
+    with pytest.raises(TorchMetricsUserError, match="compute_groups"):
+        group.compute()
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("wrap", "unwrap"),
     [
-        ({"image_id": 9}, "9 is not among"),
-        ({"bbox": [1, 2]}, "four numbers"),
-        ({"category_id": "cat"}, "no integers"),
-        ({"score": None}, "'score' of image 1"),
+        (lambda one: one["map"], lambda result: result),
+        (lambda one: wrappers.MinMaxMetric(one["map"]), lambda result: result["raw"]),
+        (
+            lambda one: wrappers.ClasswiseWrapper(one["map_per_class"]),
+            lambda result: torch.stack([*result.values()]).mean(),
+        ),
+        (lambda one: wrappers.LambdaInputTransformer(one, list), lambda result: result["map"]),
     ],
 )
-def test_bad_coco_files(change, message, tmp_path):
-    row = {"image_id": 1, "category_id": 1, "bbox": [0, 0, 5, 5], "score": 0.5}
-    dataset = {"images": [{"id": 1}], "annotations": [row]}
-    (tmp_path / "t.json").write_text(json.dumps(dataset), encoding="utf-8-sig")
-    (tmp_path / "p.json").write_text(json.dumps([row | change]))
-    with pytest.raises(ValueError, match=message):
-        MeanAP.coco_to_tm(tmp_path / "p.json", tmp_path / "t.json")
+def test_wrappers_that_apply(wrap, unwrap):
+    preds, targets = random_images(0)
+    wrapped = wrap(MeanAP(class_metrics=True))
+    wrapped.update(preds[:3], targets[:3])
+    wrapped.update(preds[3:], targets[3:])
+    assert unwrap(wrapped.compute()) == pytest.approx(mean_ap(preds, targets).map)
+
+
+def test_multitask_wrapper():
+    wrapped, images = wrappers.MultitaskWrapper({"task": MeanAP()}), random_images(0)
+    wrapped({"task": images[0]}, {"task": images[1]})
+    assert_same(wrapped.compute()["task"], fed(*images).compute())
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        wrappers.BootStrapper,
+        wrappers.MinMaxMetric,
+        wrappers.BinaryTargetTransformer,
+        lambda one: wrappers.MultioutputWrapper(one, 2),
+        lambda one: wrappers.FeatureShare([one]),
+    ],
+)
+@pytest.mark.parametrize("kind", [MeanAP, MeanAveragePrecision])
+def test_wrappers_that_need_plain_tensors_raise_as_with_torchmetrics(kind, wrap):
+    def use():
+        wrapped = wrap(kind())
+        wrapped.update(*random_images(0))
+        wrapped.compute()
+
+    with pytest.raises((TypeError, RuntimeError, AttributeError, IndexError)):
+        use()
+
+
+def test_results_are_on_the_metrics_device(device):
+    metric = MeanAP(class_metrics=True, extended_summary=True).to(device)
+    batch = metric(*random_images(0))
+    for result in (batch, metric.compute()):
+        tensors = [one for one in tree_leaves(result) if torch.is_tensor(one)]
+        assert {one.device.type for one in tensors} == {device}
+    assert metric.cpu().compute()["map"] == batch["map"].item()
+
+
+@pytest.mark.parametrize("collect", [False, True])
+def test_one_line_logs_the_defined_scalars(collect, tmp_path):
+    class Model(Replay):
+        def validation_step(self, batch, batch_idx):
+            self.metric.update(*batch)
+
+        def on_validation_epoch_end(self):
+            self.log_dict(scalars(self.metric.compute()))
+
+    model, images = Model(), random_images(0, labels=[1])
+    metric = MeanAP(protocol="voc12", class_metrics=True)
+    model.metric = MetricCollection([metric], prefix="val_") if collect else metric
+    [logged] = make_trainer(tmp_path).validate(model, loader(*images), verbose=False)
+    names = ["map", "map_50", "map_75", "fitness"]
+    assert list(logged) == ["val_" * collect + name for name in names]

@@ -1,11 +1,11 @@
 import json
+import pickle
 
 import numpy as np
 import pytest
-import torch
 
-from lightning_detmap import from_yolo, mean_ap
-from tests.scenes import pred, random_images, target
+from lightning_detmap import mean_ap
+from tests.scenes import fed, pred, random_images, target
 
 HERE, THERE = [0, 0, 10, 10], [50, 50, 60, 60]
 
@@ -59,32 +59,6 @@ def test_ambiguous_class_names_are_refused(given):
         mean_ap([], [], class_names=given)
 
 
-def test_from_yolo():
-    detections = [torch.tensor([[40, 25, 120, 75, 0.9, 3]]), None, torch.zeros(0, 6)]
-    labels = torch.tensor([[2, 1, 0.5, 0.5, 1, 1], [0, 3, 0.4, 0.5, 0.4, 0.5]])
-    preds, targets = from_yolo(detections, labels, image_size=(100, 200))
-    assert [image["boxes"].tolist() for image in targets] == [
-        [[40, 25, 120, 75]],
-        [],
-        [[0, 0, 200, 100]],
-    ]
-    assert mean_ap(preds, targets).ap.mean(1).tolist() == [0, 1]
-    assert mean_ap(*from_yolo(detections, np.zeros((0, 6)), 640)).images == 3
-
-
-@pytest.mark.parametrize(
-    ("labels", "message"),
-    [
-        ([1, 0, 0.5, 0.5, 1, 1], "index"),
-        ([0, 0, 50, 50, 9, 9], "0 to 1"),
-        ([0, 1, 1, 1, 1], r"\(n, 6\)"),
-    ],
-)
-def test_from_yolo_refuses(labels, message):
-    with pytest.raises(ValueError, match=message):
-        from_yolo([torch.zeros(0, 6)], torch.tensor([labels]), 640)
-
-
 @pytest.mark.parametrize(("protocol", "own"), [("coco", 1), ("voc12", 1), ("yolov5-4.0", 0.5)])
 def test_a_class_without_detections_has_no_precision(protocol, own):
     report = mean_ap([pred([HERE], [0.9])], [target([HERE, THERE], [0, 1])], protocol=protocol)
@@ -93,3 +67,16 @@ def test_a_class_without_detections_has_no_precision(protocol, own):
     assert np.isnan(point.precision_per_class[1])
     assert np.isnan(report.at(0.95).precision)
     assert report.precision == own
+
+
+def test_an_analysis_runs_when_it_is_read(report):
+    assert report.map > 0
+    assert "worst_images" not in vars(report)
+    assert report.worst_images is report.worst_images
+
+
+def test_a_report_outlives_its_device_and_its_metric(device):
+    metric = fed(*random_images(0), device=device)
+    report, expected = metric.report(), mean_ap(*random_images(0))
+    metric.update(*random_images(1))
+    assert pickle.loads(pickle.dumps(report)).worst_images == expected.worst_images

@@ -1,85 +1,74 @@
-"""One view's figures, each worked out when it is first asked for. Use within `engine_mode`."""
+"""What an analysis is given: one IoU type's match records, and the steps that analyses share.
 
-import math
+Each step runs when it is first asked for. Use them within `engine_mode`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from lightning_detmap.analysis import thresholds as confidence
-from lightning_detmap.analysis.curves import (
-    Curves,
-    average_precision,
-    recall_within_caps,
-    trace_curves,
-)
-from lightning_detmap.analysis.ranking import rank_detections
-from lightning_detmap.matching.threshold_bits import lanes_for
-from lightning_detmap.ops.threads import in_parallel
-from lightning_detmap.rules.scores import OPERATING_SCORES, defined_mean, score_sources
-from lightning_detmap.rules.settings import Settings, View
-from lightning_detmap.state.records import Records
+from lightning_detmap.analysis.average_precision import class_quantities
+from lightning_detmap.analysis.curves import Curves, trace_curves
+from lightning_detmap.analysis.ranking import RankedDetections, rank_detections
+from lightning_detmap.analysis.sweep import ConfidenceSweep, operating_confidence, sweep_detections
+from lightning_detmap.rules.protocols import EvalProtocol
+from lightning_detmap.rules.settings import MatchMode, Settings
+from lightning_detmap.state.records import MatchRecords
 
 
-class Evaluation:
-    def __init__(self, records: Records, settings: Settings, view: View) -> None:
-        self.records, self.view, self.rules = records, view, settings.protocol
-        self.lanes = lanes_for(self.rules, records.device)
-        self.ranking = rank_detections(records, settings, view)
+@dataclass
+class ModeMatches:
+    """The matches of one mode: by class, or with all classes pooled."""
+
+    records: MatchRecords
+    settings: Settings
+    mode: MatchMode
+
+    @cached_property
+    def ranking(self) -> RankedDetections:
+        return rank_detections(self.records, self.settings, self.mode)
 
     @cached_property
     def curves(self) -> Curves:
-        """Over all sizes."""
-        return trace_curves(self.ranking, self.lanes, 0)
+        """Over all areas."""
+        return trace_curves(self.ranking, 0)
 
     @cached_property
-    def figures(self) -> dict[str, np.ndarray]:
-        """(ranges or caps, thresholds, classes) each, NaN without targets."""
-
-        def in_range(size_range: int) -> tuple[Tensor, Tensor]:
-            curves = (
-                trace_curves(self.ranking, self.lanes, size_range) if size_range else self.curves
-            )
-            return average_precision(curves, self.rules), curves.recall()
-
-        work = self.ranking.order.shape[0]
-        by_range = in_parallel(in_range, range(self.lanes.ranges), self.records.device, work)
-        ap, recall = map(torch.stack, zip(*by_range, strict=True))
-        figures = {"ap": ap, "recall": recall}
-        if self.rules.caps:
-            rank = self.ranking.rank
-            figures["capped_recall"] = recall_within_caps(self.curves, rank, self.rules)
-        return {name: figure.cpu().numpy() for name, figure in figures.items()}
+    def quantities(self) -> dict[str, np.ndarray]:
+        return class_quantities(self.ranking, self.curves)
 
     @cached_property
-    def swept(self) -> tuple[confidence.Sweep, Tensor]:
-        return confidence.sweep_detections(self.ranking, self.lanes, self.records.detections.scores)
+    def sweep(self) -> ConfidenceSweep:
+        return sweep_detections(self.ranking, self.records.detections.confidences)
+
+
+@dataclass
+class EpochMatches:
+    records: MatchRecords  # each image once, in dataset order
+    settings: Settings
+    iou_type: str
+    fitness_weights: Mapping[str, float]
+    given_confidence: float | None = None  # in place of the protocol's own operating point
+
+    @property
+    def rules(self) -> EvalProtocol:
+        return self.settings.rules[self.iou_type]
+
+    @cached_property
+    def by_class(self) -> ModeMatches:
+        return ModeMatches(self.records, self.settings, MatchMode(self.iou_type))
+
+    @cached_property
+    def headline(self) -> ModeMatches:
+        """Those that give the scalar scores."""
+        mode = self.settings.headline(self.iou_type)
+        return ModeMatches(self.records, self.settings, mode) if mode.pooled else self.by_class
 
     @cached_property
     def confidence(self) -> float:
-        return confidence.operating_confidence(self.swept[0], self.rules)
-
-    def rates(self, threshold: float) -> list[np.ndarray]:
-        """Precision, recall and F1, (classes,) each. A threshold of NaN keeps nothing."""
-        at = np.array([math.inf if math.isnan(threshold) else threshold])
-        rates = confidence.protocol_rates(self.swept[0], self.rules, at)
-        return [rate[:, 0].cpu().numpy() for rate in rates]
-
-    def filtered_rates(self, threshold: float) -> list[np.ndarray]:
-        """The same for `scores >= threshold`, which no protocol interpolates."""
-        sweep = self.swept[0]
-        return [
-            rate[:, 0].cpu().numpy() for rate in sweep.rates(sweep.scores.new_tensor([threshold]))
-        ]
-
-    def scores(self, rates: list[np.ndarray] | None) -> dict[str, float]:
-        scores = {
-            name: defined_mean(self.figures[source.figure][source.row, source.thresholds])
-            if source
-            else math.nan
-            for name, source in score_sources(self.rules).items()
-        }
-        if rates:
-            scores.update(zip(OPERATING_SCORES, map(defined_mean, rates), strict=True))
-        return scores
+        """The operating point's threshold."""
+        if self.given_confidence is not None:
+            return self.given_confidence
+        return operating_confidence(self.headline.sweep, self.rules)

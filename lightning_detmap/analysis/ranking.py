@@ -5,50 +5,48 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from lightning_detmap.ops.indexing import (
-    falling_keys,
-    nonzero,
-    offsets,
-    positions,
-    small_codes,
-    sort_order,
-    take,
-)
-from lightning_detmap.rules.settings import Settings, View
-from lightning_detmap.state.records import Records
+from lightning_detmap.matching.threshold_bits import ThresholdBits, threshold_bits
+from lightning_detmap.ops.indexing import nonzero, offsets, positions, small_codes, take
+from lightning_detmap.ops.sorting import falling_keys, sort_order
+from lightning_detmap.rules.settings import MatchMode, Settings
+from lightning_detmap.state.records import MatchRecords
 
 
 @dataclass
-class Ranking:
-    """By class, then falling score, then image, then the order within the image."""
+class RankedDetections:
+    """By class, then falling confidence, then image, then the order within the image.
 
+    A place is an index into this order.
+    """
+
+    bits: ThresholdBits
     classes: Tensor  # (classes,) labels, rising
     starts: Tensor  # (classes + 1,) each class's first place
-    order: Tensor  # (n,) the row of `Detections` at each place
-    ranges: Tensor  # (n,) its size ranges
+    order: Tensor  # (n,) the row of `DetectionTable` at each place
+    ranges: Tensor  # (n,) its area ranges
     matched: Tensor  # (matches,) the places of the matched detections, rising
-    rank: Tensor  # (matches,) within their image and class
-    hits: Tensor  # (matches, words) lanes
+    turn: Tensor  # (matches,) within their image and class
+    true_positives: Tensor  # (matches, words) threshold bits
     ignored: Tensor  # (matches, words)
     target_class: Tensor  # (m,) index into `classes`
+    target_ranges: Tensor  # (m,)
     targets: Tensor  # (ranges, classes) counted targets
 
-    def within_cap(self, allowed: Tensor) -> "Ranking":
+    def within_cap(self, allowed: Tensor) -> "RankedDetections":
         """As if only the places with `allowed` (n,) held a detection."""
         kept = take(allowed, self.matched)[:, None]
-        return replace(
-            self, ranges=self.ranges * allowed, hits=self.hits * kept, ignored=self.ignored * kept
-        )
+        bits = {"true_positives": self.true_positives * kept, "ignored": self.ignored * kept}
+        return replace(self, ranges=self.ranges * allowed, **bits)  # type: ignore[arg-type]
 
 
-def rank_detections(records: Records, settings: Settings, view: View) -> Ranking:
-    detections, matches = records.detections, records.matches[str(view)]
+def rank_detections(records: MatchRecords, settings: Settings, mode: MatchMode) -> RankedDetections:
+    detections, matches = records.detections, records.matches[str(mode)]
     labels = [detections.labels, records.targets.labels]
-    codes, names = small_codes(*(map(torch.zeros_like, labels) if view.pooled else labels))
+    codes, names = small_codes(*(map(torch.zeros_like, labels) if mode.pooled else labels))
     sizes, target_sizes = (torch.bincount(code, minlength=names.shape[0]) for code in codes)
     seen = (sizes + target_sizes).bool()
     classes = nonzero(seen)
-    order = sort_order(codes[0], *falling_keys(detections.scores))
+    order = sort_order(codes[0], *falling_keys(detections.confidences))
 
     matched_rows = take(offsets(detections.counts), matches.image) + matches.position
     match_number = torch.zeros_like(order, dtype=torch.int32)
@@ -57,22 +55,24 @@ def rank_detections(records: Records, settings: Settings, view: View) -> Ranking
     matched = nonzero(match_number.bool())
     rows = take(match_number, matched).long() - 1
 
+    bits = threshold_bits(settings.rules[mode.iou_type], records.device)
     target_class = take(offsets(seen), codes[1])
+    target_ranges = records.targets.ranges[:, settings.iou_types.index(mode.iou_type)].long()
     counted = [
-        torch.zeros_like(classes).scatter_add_(
-            0, target_class, records.targets.ranges.long() >> i & 1
-        )
-        for i in range(len(settings.protocol.area_bounds))
+        torch.zeros_like(classes).scatter_add_(0, target_class, target_ranges >> i & 1)
+        for i in range(bits.ranges)
     ]
-    return Ranking(
+    return RankedDetections(
+        bits=bits,
         classes=take(names, classes),
         starts=offsets(take(sizes, classes)),
         order=order,
-        ranges=take(detections.ranges[:, settings.views.index(view)], order),
+        ranges=take(detections.ranges[:, settings.modes.index(mode)], order),
         matched=matched,
-        rank=take(matches.rank, rows),
-        hits=take(matches.hits, rows),
+        turn=take(matches.turn, rows),
+        true_positives=take(matches.true_positives, rows),
         ignored=take(matches.ignored, rows),
         target_class=target_class,
+        target_ranges=target_ranges,
         targets=torch.stack(counted),
     )

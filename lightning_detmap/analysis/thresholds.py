@@ -1,168 +1,53 @@
-"""Precision, recall and F1 as the confidence threshold falls, and where to set it."""
+"""Precision, recall and F1 at the operating point, and at any other confidence threshold."""
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from lightning_detmap.analysis.ranking import Ranking
-from lightning_detmap.matching.threshold_bits import Lanes
-from lightning_detmap.ops.indexing import (
-    falling_keys,
-    lookup,
-    nonzero,
-    offsets,
-    owners,
-    positions,
-    sort_order,
-    starts_run,
-    take,
-)
-from lightning_detmap.rules.protocols import Protocol
+from lightning_detmap.analysis.matches import EpochMatches, ModeMatches
+from lightning_detmap.analysis.sweep import Rates, protocol_rates
+from lightning_detmap.ops.devices import to_numpy
+from lightning_detmap.results import ConfidenceCurves, OperatingPoint
+from lightning_detmap.rules.scores import defined_mean
 
-_YOLO_GRID = np.linspace(0, 1, 1000)
-_YOLO_SMOOTHING = 101
+_CURVE_POINTS = 201
 
 
-class Rates(NamedTuple):
-    """(classes, thresholds) each, NaN for a class without targets."""
-
-    precision: Tensor
-    recall: Tensor
-    f1: Tensor
-
-
-@dataclass
-class Sweep:
-    """The counted detections at one IoU threshold, by class and then falling score."""
-
-    scores: Tensor  # (n,)
-    hit: Tensor  # (n,) bool
-    starts: Tensor  # (classes + 1,)
-    targets: Tensor  # (classes,)
-
-    def cpu(self) -> "Sweep":
-        return Sweep(*(column.cpu() for column in vars(self).values()))
-
-    def counts(self, thresholds: Tensor) -> tuple[Tensor, Tensor]:
-        """(classes, thresholds): detections with `score >= threshold`, and the hits among them."""
-        kept = self._kept(thresholds)
-        return kept, self._hits_among(kept)
-
-    def rates(self, thresholds: Tensor) -> Rates:
-        """What a user gets who filters at each threshold. No detections have no precision."""
-        kept = self._kept(thresholds)
-        rates = self._with_f1(*self._precision_and_recall(kept))
-        rates.precision.masked_fill_(kept == 0, torch.nan)
-        return rates
-
-    def interpolated_rates(self, thresholds: Tensor, hold_top: bool) -> Rates:
-        """YOLO's: linear between detections. Above them all P is 1 and R is 0, unless held."""
-        kept, sizes = self._kept(thresholds), self.starts.diff()[:, None]
-        above, below = kept.clamp(min=1).minimum(sizes), (kept + 1).minimum(sizes)
-        scores = torch.cat([self.scores.new_zeros(1), self.scores.nan_to_num()]).double()
-        high, low = (lookup(scores, self.starts[:-1, None] + count) for count in (above, below))
-        share = ((high - thresholds) / (high - low)).nan_to_num_(0, 0, 0)
-        ends = zip(*map(self._precision_and_recall, (above, below)), strict=True)
-        precision, recall = (start.lerp_(end, share) for start, end in ends)
-        if not hold_top:
-            precision.masked_fill_((kept == 0) & (sizes > 0), 1)
-            recall.masked_fill_(kept == 0, 0)
-        return self._with_f1(precision, recall)
-
-    def best_threshold(self) -> float:
-        """The highest score at which the mean F1 peaks. NaN if nothing is found."""
-        if not self.hit.any():
-            return math.nan
-        # In fixed point, the running sum is exact, and the same on every device.
-        f1 = (self._running_f1() * 2.0 ** (62 - self.targets.shape[0].bit_length())).long()
-        gain = f1 - f1.roll(1) * ~starts_run(self._classes())
-        order = sort_order(*falling_keys(self.scores))
-        scores = take(self.scores, order)
-        total = take(gain, order).cumsum_(0) * starts_run(scores).roll(-1)
-        return float(scores[total.argmax()])
-
-    def best_class_thresholds(self) -> tuple[Tensor, Tensor]:
-        """(classes,): the highest score at which each class's F1 peaks, and that F1."""
-        classes = self._classes()
-        f1 = self._running_f1() * (starts_run(self.scores) | starts_run(classes)).roll(-1)
-        best = f1.new_zeros(self.targets.shape).scatter_reduce_(0, classes, f1, "amax")
-        peaks = nonzero((f1 == take(best, classes)) & (f1 > 0))
-        thresholds = torch.full_like(best, -torch.inf)
-        thresholds.scatter_reduce_(
-            0, take(classes, peaks), take(self.scores, peaks).double(), "amax"
-        )
-        return thresholds.masked_fill_(best == 0, torch.nan), best.where(
-            self.targets > 0, torch.nan
-        )
-
-    def _classes(self) -> Tensor:
-        return owners(self.starts.diff())
-
-    def _running_f1(self) -> Tensor:
-        classes, hits_before = self._classes(), offsets(self.hit)
-        hits = hits_before[1:] - take(take(hits_before, self.starts), classes)
-        return (
-            2
-            * hits.double()
-            / take(self.targets + 1 - self.starts[:-1], classes).add_(positions(hits))
-        )
-
-    def _kept(self, thresholds: Tensor) -> Tensor:
-        """`thresholds` rise."""
-        levels = thresholds.shape[0] + 1
-        level = torch.bucketize(self.scores.to(thresholds.dtype), thresholds, right=True)
-        cells = level.add_(self._classes(), alpha=levels)
-        below = torch.bincount(cells, minlength=self.targets.shape[0] * levels).view(-1, levels)
-        return self.starts.diff()[:, None] - below.cumsum(1)[:, :-1]
-
-    def _hits_among(self, kept: Tensor) -> Tensor:
-        hits_before, first = offsets(self.hit), self.starts[:-1, None]
-        return lookup(hits_before, first + kept) - lookup(hits_before, first)
-
-    def _precision_and_recall(self, kept: Tensor) -> tuple[Tensor, Tensor]:
-        hits = self._hits_among(kept).double()
-        return hits / kept.clamp(min=1), hits / self.targets[:, None]
-
-    def _with_f1(self, precision: Tensor, recall: Tensor) -> Rates:
-        f1 = (2 * precision * recall / (precision + recall)).nan_to_num_(0)
-        undefined = self.targets[:, None] == 0
-        return Rates(*(rate.masked_fill_(undefined, torch.nan) for rate in (precision, recall, f1)))
+def operating_point(matches: EpochMatches, of: ModeMatches | None = None) -> OperatingPoint:
+    """By class, unless it is to be `of` another mode."""
+    mode, confidence = of or matches.by_class, matches.confidence
+    if matches.given_confidence is not None:
+        return filtered_at(mode, confidence)
+    at = np.array([math.inf if math.isnan(confidence) else confidence])  # NaN keeps nothing
+    return _point(confidence, protocol_rates(mode.sweep, matches.rules, at))
 
 
-def sweep_detections(ranking: Ranking, lanes: Lanes, scores: Tensor) -> tuple[Sweep, Tensor]:
-    """The sweep over all sizes, and the row of `Detections` behind each of its entries."""
-    hit_places, ignored_places = (
-        take(ranking.matched, nonzero(lanes.unpack(cells)[lanes.rules.operating_index].bool()))
-        for cells in (lanes.cells_of(ranking.hits, 0), lanes.cells_of(ranking.ignored, 0))
-    )
-    counted = (ranking.ranges & 1).bool().index_fill_(0, ignored_places, False)
-    hit = torch.zeros_like(counted).index_fill_(0, hit_places, True)
-    places = nonzero(counted | hit)
-    rows = take(ranking.order, places)
-    starts = torch.searchsorted(places, ranking.starts)
-    return Sweep(take(scores, rows), take(hit, places), starts, ranking.targets[0]), rows
+def filtered_at(mode: ModeMatches, confidence: float) -> OperatingPoint:
+    """It compares in the confidences' own type, as torch does: float32(0.7) is below 0.7."""
+    return _point(confidence, mode.sweep.rates(mode.sweep.confidences.new_tensor([confidence])))
 
 
-def protocol_rates(sweep: Sweep, rules: Protocol, thresholds: np.ndarray) -> Rates:
-    """The rates at rising thresholds, as the protocol reads them."""
-    grid = torch.from_numpy(thresholds).to(sweep.scores.device)
-    if rules.operating_point == "best":
-        return sweep.rates(grid)
-    return sweep.interpolated_rates(grid, hold_top=rules.operating_point == "fixed")
+def counts_at(mode: ModeMatches, confidences: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    kept, true = mode.sweep.counts(mode.sweep.confidences.new_tensor(confidences))
+    return to_numpy(true), to_numpy(kept - true)
 
 
-def operating_confidence(sweep: Sweep, rules: Protocol) -> float:
-    if rules.operating_point == "fixed":
-        return rules.fixed_confidence
-    if rules.operating_point == "best":
-        return sweep.best_threshold()
-    if not sweep.targets.any():
-        return math.nan
-    mean_f1 = protocol_rates(sweep, rules, _YOLO_GRID).f1.nanmean(0).cpu().numpy()
-    padded = np.pad(mean_f1, _YOLO_SMOOTHING // 2, mode="edge")
-    smooth = np.convolve(padded, np.full(_YOLO_SMOOTHING, 1 / _YOLO_SMOOTHING), mode="valid")
-    return float(_YOLO_GRID[smooth.argmax()])
+def best_per_class(matches: EpochMatches) -> np.ndarray:
+    """(2, classes): the confidence at which each class's own F1 peaks, and that F1."""
+    return to_numpy(torch.stack(matches.by_class.sweep.best_class_thresholds()))
+
+
+def confidence_curves(matches: EpochMatches) -> ConfidenceCurves:
+    """From 0 to 1, and wider for confidences such as logits."""
+    sweep = matches.by_class.sweep
+    ends = sweep.confidences.new_tensor([0, 1])
+    low, high = torch.cat([sweep.confidences.nan_to_num(0, 0, 0), ends]).aminmax()
+    grid = np.linspace(float(low), float(high), _CURVE_POINTS)
+    return ConfidenceCurves(grid, *map(to_numpy, protocol_rates(sweep, matches.rules, grid)))
+
+
+def _point(confidence: float, rates: Rates) -> OperatingPoint:
+    per_class = to_numpy(torch.stack(rates)[..., 0])
+    precision, recall, f1 = map(defined_mean, per_class)
+    return OperatingPoint(confidence, precision, recall, f1, *per_class)

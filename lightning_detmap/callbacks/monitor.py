@@ -115,6 +115,7 @@ class MeanAPMonitor(internals.Callback):
                 self._search.after_validation(trainer, self._epoch)
                 self._output.write_best(trainer, self._epoch, self.best_record)
         finally:
+            self._epoch.free_device()
             self._epoch = None
 
     @override

@@ -14,8 +14,8 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
-from lightning_detmap.inputs.class_names import kept_apart, printable
-from lightning_detmap.report import Report
+from lightning_detmap.figures.data import Plottable
+from lightning_detmap.ops.text import kept_apart, printable
 
 BLUE, ORANGE, GREEN, RED, GREY = "#1f6fb4", "#e8890c", "#1e9e57", "#d62f2f", "#9aa0a6"
 _BASE_FONT = "DejaVu Sans"
@@ -49,7 +49,7 @@ def _style(fonts: Sequence[str] = ()) -> Iterator[None]:
         yield
 
 
-def short_names(report: Report) -> list[str]:
+def short_names(report: Plottable) -> list[str]:
     """For each class, a short and distinct name that the installed fonts can show."""
     _, missing = _fonts_for(_characters(report))
     names = [_shorten(_spell_out(printable(name), missing)) for name in report.names]
@@ -63,7 +63,7 @@ def inches(texts: Iterable[str], points: float) -> float:
 
 
 @contextmanager
-def canvas(report: Report, width: float, height: float) -> Iterator[Figure]:
+def canvas(report: Plottable, width: float, height: float) -> Iterator[Figure]:
     """A figure of this many inches, with fonts for the report's class names."""
     with _style(_fonts_for(_characters(report))[0]):
         figure = NotebookFigure(figsize=(width, height))
@@ -94,7 +94,7 @@ def _ems(char: str) -> float:
     return 0.78 if char.isupper() else 0.6 if char.islower() or char.isascii() else 1
 
 
-def _characters(report: Report) -> frozenset[str]:
+def _characters(report: Plottable) -> frozenset[str]:
     return frozenset("".join(map(printable, report.names)))
 
 

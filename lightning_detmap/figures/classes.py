@@ -7,7 +7,8 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 
 from lightning_detmap.figures.canvas import BLUE, add_axes, canvas, inches, short_names
-from lightning_detmap.report import ConfusionMatrix, Report
+from lightning_detmap.figures.data import Plottable
+from lightning_detmap.results import ConfusionMatrix
 
 _MOST_CLASSES = 80
 _ROWS_PER_PANEL = 40
@@ -16,7 +17,7 @@ _MOST_NUMBERED = 13  # rows, up to which every cell shows its count
 _LIGHT_BLUE = "#b9d5ee"
 
 
-def ap_per_class(report: Report) -> Figure:
+def ap_per_class(report: Plottable) -> Figure:
     """Classes ranked by AP, with their numbers of targets. Beyond 80, the best and the worst."""
     ap, at_50 = report.ap.mean(1), report.ap[:, report.operating_index]
     ranked = np.lexsort((-report.instances, -ap))[: np.count_nonzero(report.instances)]
@@ -54,7 +55,7 @@ def ap_per_class(report: Report) -> Figure:
     return figure
 
 
-def confusion_matrix(report: Report) -> Figure:
+def confusion_matrix(report: Plottable) -> Figure:
     """Where each class's targets went. Beyond 80 classes, the 40 most confused."""
     if report.confusion_matrix is None:
         raise ValueError("This report has no confusion matrix: use `MeanAP(confusion_matrix=True)`")

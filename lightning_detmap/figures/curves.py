@@ -18,7 +18,7 @@ from lightning_detmap.figures.canvas import (
     inches,
     short_names,
 )
-from lightning_detmap.report import Report
+from lightning_detmap.figures.data import Plottable
 
 _NAMED = 10
 _MOST_LINES = 200
@@ -26,7 +26,7 @@ _BEST_COLOURS = ["#1f6fb4", "#1e9e57", "#17becf", "#7b52ab", "#8a9a1b"]
 _WORST_COLOURS = ["#e8890c", "#d62f2f", "#8c564b", "#e377c2", "#5f6368"]
 
 
-def pr_curve(report: Report) -> Figure:
+def pr_curve(report: Plottable) -> Figure:
     """Each class's curve at IoU 0.5, and the mean curve at every IoU threshold."""
     names = short_names(report)
     with canvas(report, 5.45 + inches([*names, "1000 others"], 11), 7.7) as figure:
@@ -41,7 +41,7 @@ def pr_curve(report: Report) -> Figure:
     return figure
 
 
-def f1_curve(report: Report) -> Figure:
+def f1_curve(report: Plottable) -> Figure:
     """Mean F1, precision and recall against confidence, with the chosen threshold marked."""
     confidence, precision, recall, f1 = report.confidence_curves
     point, defined = report.operating_point, report.instances > 0
@@ -72,7 +72,7 @@ def _mean_of_defined(curves: np.ndarray) -> np.ndarray:
     return np.ma.masked_invalid(curves).mean(0).filled(np.nan)
 
 
-def _draw_classes(axes: Axes, report: Report, names: list[str]) -> None:
+def _draw_classes(axes: Axes, report: Plottable, names: list[str]) -> None:
     ap, curves = report.ap[:, report.operating_index], report.pr_curves[:, report.operating_index]
     ranked = np.lexsort((-report.instances, -ap))[: np.count_nonzero(report.instances)]
     recall, half = report.recall_thresholds, _NAMED // 2
@@ -91,7 +91,7 @@ def _draw_classes(axes: Axes, report: Report, names: list[str]) -> None:
     _legend(axes, "AP")
 
 
-def _draw_thresholds(axes: Axes, report: Report) -> None:
+def _draw_thresholds(axes: Axes, report: Plottable) -> None:
     defined, count = report.instances > 0, len(report.iou_thresholds)
     curves, ap = report.pr_curves[defined].mean(0), report.ap[defined].mean(0)
     colours = matplotlib.colormaps["viridis"](np.linspace(0, 0.9, count))

@@ -1,60 +1,138 @@
-"""The one seam that knows geometry: what a kind of shape must offer, and IoU from that."""
+"""What a geometry must offer, and what it may."""
 
-import typing
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
 
 import torch
 from torch import Tensor
 
-from lightning_detmap.geometry.boxes import Boxes
-from lightning_detmap.geometry.masks import Masks
+from lightning_detmap.geometry.box_formats import BoxFormat
 from lightning_detmap.inputs.batch import Objects
+from lightning_detmap.inputs.fields import Field, Side
 from lightning_detmap.ops.indexing import take
-from lightning_detmap.rules.protocols import Protocol
+from lightning_detmap.results import Outline
+from lightning_detmap.rules.protocols import EvalProtocol
+
+S = TypeVar("S", bound="Shapes")
+CocoEntry = Mapping[str, Any]  # an annotation, a result or an image in a COCO file
 
 
-class Shapes(typing.Protocol):
-    area: Tensor  # (n,)
+@dataclass(frozen=True)
+class GeometryOptions:
+    """`MeanAP`'s arguments that only geometries read."""
 
-    def select(self, index: Tensor) -> "Shapes": ...
+    box_format: BoxFormat = "xyxy"
+
+    def __post_init__(self) -> None:
+        if self.box_format not in get_args(BoxFormat):
+            raise ValueError(
+                f"Expected `box_format` to be one of {[*get_args(BoxFormat)]}, "
+                f"but got {self.box_format!r}"
+            )
+
+
+@dataclass
+class Shapes:
+    """The shapes of n objects. A subclass adds tensors that have a row per object."""
+
+    area: Tensor  # (n,), which decides the area range
+    valid: Tensor  # (n,) bool. An invalid detection is a false positive, and a target an error.
+
+    def select(self: S, rows: Tensor) -> S:
+        columns = {name: one for name, one in vars(self).items() if isinstance(one, Tensor)}
+        return replace(self, **{name: take(column, rows) for name, column in columns.items()})
 
     def has_extent(self) -> Tensor:
-        """(n,) bool: whether it covers any area."""
+        """(n,) bool. A row without extent and with a negative label is padding."""
+        return self.area > 0
 
-    def intersection(self, rows: Tensor, others: typing.Any, other_rows: Tensor) -> Tensor:
-        """The shared area of each pair of rows. `others` is of the same kind."""
-
-    def position(self, axis: int) -> Tensor:
-        """(n,) float64. Shapes that overlap well have close positions on axes 0 and 1."""
-
-    def reach(self, axis: int, iou: float) -> Tensor:
-        """(n,) How far off the position of a shape with at least this IoU can be."""
+    def ignored(self) -> Tensor | None:
+        """(n,) bool: targets that don't count, and that each absorb one detection."""
+        return None
 
 
-def measure(
-    objects: Objects, iou_type: str, box_format: str, rules: Protocol
-) -> tuple[Shapes, Tensor]:
-    """The objects' shapes, and whether each is well formed."""
-    if iou_type == "segm":
-        masks = Masks.join(objects.masks, objects.labels.device)
-        return masks, torch.ones_like(objects.labels, dtype=torch.bool)
-    assert objects.boxes is not None
-    return Boxes.read(objects.boxes, box_format, rules)
+class Window(NamedTuple):
+    """A pair can reach the threshold only if its positions are within the detection's reach."""
+
+    position: Tensor  # (detections,) float64
+    reach: Tensor  # (detections,)
+    target_position: Tensor  # (targets,) float64
 
 
-class Overlap(typing.NamedTuple):
-    detections: Shapes
-    targets: Shapes
-    crowds: Tensor | None  # (targets,) bool, None if there are none
-    rules: Protocol
+@dataclass
+class ShapePairs(Generic[S]):
+    detections: S
+    targets: S
+    detection: Tensor  # (pairs,) rows of `detections`
+    target: Tensor  # (pairs,) rows of `targets`
+    is_crowd: Tensor | None  # (pairs,) bool, None if no target is a crowd
 
-    def iou(self, detection: Tensor, target: Tensor) -> Tensor:
-        """One value per pair, with the rounding of the protocol's original."""
-        dtype = self.rules.dtype
-        shared = self.detections.intersection(detection, self.targets, target).to(dtype)
-        own = take(self.detections.area, detection).to(dtype)
-        union = (own + take(self.targets.area, target).to(dtype)).sub_(shared)
-        if self.rules.union_epsilon:
-            union += self.rules.union_epsilon
-        if self.crowds is not None:
-            union = torch.where(take(self.crowds, target), own, union)
-        return shared.div_(union).nan_to_num_(0)
+
+class Geometry(ABC, Generic[S]):
+    """One kind of shape. A subclass needs `iou_type` and the three abstract methods."""
+
+    iou_type: ClassVar[str]
+    # As in COCO's files, a target that has a mask has that mask's area under every IoU type.
+    has_exact_area: ClassVar[bool] = False
+    has_coordinates: ClassVar[bool] = True  # if so, `outlines` needs no more than the columns
+
+    def __init__(self, options: GeometryOptions, protocol: EvalProtocol) -> None:
+        self.options, self.protocol = options, protocol
+
+    @classmethod
+    def serves(cls, options: GeometryOptions) -> bool:
+        return True
+
+    @abstractmethod
+    def fields(self) -> Sequence[Field]:
+        """The keys that it reads from each image's dict."""
+
+    @abstractmethod
+    def shapes(self, objects: Objects, side: Side) -> S:
+        """From `objects.columns`, which has those fields, on the device of `objects.labels`."""
+
+    @abstractmethod
+    def similarity(self, pairs: ShapePairs[S], rules: EvalProtocol) -> Tensor:
+        """(pairs,) from 0 to 1, in `rules.dtype`. It is what the IoU thresholds apply to."""
+
+    def window(self, detections: S, targets: S, axis: int, threshold: float) -> Window | None:
+        """On axis 0 or 1, to leave out pairs that can't match. Without one, all are compared."""
+        return None
+
+    def protocol_defaults(self) -> dict[str, Any]:
+        """Fields of the protocol, such as `caps`, whose defaults differ for this geometry."""
+        return {}
+
+    def describe(self) -> dict[str, Any]:
+        """Its options that change the scores, as plain data for the stored formats."""
+        return {}
+
+    def invalid_targets(self) -> tuple[str, str] | None:
+        """For an error message: what is wrong with them, and what to do. None if none can be."""
+        return f"shapes are not valid for iou_type={self.iou_type!r}", "Mend the labels."
+
+    def outlines(self, image: Mapping[str, Any], objects: Objects, side: Side) -> list[Outline]:
+        """One for each object of one image, which is given both as it came and as it was read."""
+        return [Outline([]) for _ in range(len(objects.labels))]
+
+    def from_coco(self, entries: Sequence[CocoEntry], image: CocoEntry) -> dict[str, Tensor]:
+        """One image's fields. It raises a `ValueError` that says what is wrong with an entry."""
+        raise ValueError(f"COCO files can't hold iou_type={self.iou_type!r}")
+
+    def to_coco(self, image: Mapping[str, Any], objects: Objects, side: Side) -> dict[str, list]:
+        """For one image, by COCO's keys, each object's value."""
+        raise ValueError(f"COCO files can't hold iou_type={self.iou_type!r}")
+
+
+def intersection_over_union(shared: Tensor, pairs: ShapePairs, rules: EvalProtocol) -> Tensor:
+    """From each pair's shared area, with the rounding of the protocol's original."""
+    shared = shared.to(rules.dtype)
+    own = take(pairs.detections.area, pairs.detection).to(rules.dtype)
+    union = (own + take(pairs.targets.area, pairs.target).to(rules.dtype)).sub_(shared)
+    if rules.union_epsilon:
+        union += rules.union_epsilon
+    if pairs.is_crowd is not None:
+        union = torch.where(pairs.is_crowd, own, union)
+    return shared.div_(union).nan_to_num_(0)

@@ -1,43 +1,57 @@
 """Axis-aligned boxes."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
+from lightning_detmap.geometry.base import (
+    CocoEntry,
+    Geometry,
+    ShapePairs,
+    Shapes,
+    Window,
+    intersection_over_union,
+)
+from lightning_detmap.geometry.box_formats import from_xyxy, stated_format, to_xyxy
+from lightning_detmap.geometry.rle import mask_tools, rle_of
+from lightning_detmap.inputs.batch import Objects
+from lightning_detmap.inputs.fields import Field, Side
+from lightning_detmap.ops.devices import working_device
 from lightning_detmap.ops.indexing import take
-from lightning_detmap.rules.protocols import Protocol
-
-
-def corners(boxes: Tensor, box_format: str) -> Tensor:
-    """(n, 4) in any format -> (n, 4) xyxy."""
-    first, second = boxes[:, :2], boxes[:, 2:]
-    if box_format == "xywh":
-        return torch.cat([first, first + second], dim=1)
-    if box_format == "cxcywh":
-        return torch.cat([first - second / 2, first + second / 2], dim=1)
-    return boxes
-
-
-def from_corners(boxes: Tensor, box_format: str) -> Tensor:
-    """(n, 4) xyxy -> (n, 4) in any format."""
-    low, high = boxes[:, :2], boxes[:, 2:]
-    if box_format == "xyxy":
-        return boxes
-    return torch.cat([low if box_format == "xywh" else (low + high) / 2, high - low], dim=1)
+from lightning_detmap.results import Outline
+from lightning_detmap.rules.protocols import EvalProtocol
 
 
 @dataclass
-class Boxes:
-    low: list[Tensor]  # left and top, (n,) each
-    high: list[Tensor]  # right and bottom
-    area: Tensor  # (n,)
-    extra_pixel: int
+class Boxes(Shapes):
+    left: Tensor
+    top: Tensor
+    right: Tensor
+    bottom: Tensor
 
-    @classmethod
-    def read(cls, boxes: Tensor, box_format: str, rules: Protocol) -> tuple["Boxes", Tensor]:
-        """The boxes, and whether each is finite and not inverted."""
-        xyxy = boxes if box_format == "xyxy" else corners(boxes.to(rules.dtype), box_format)
+    def edges(self, axis: int) -> tuple[Tensor, Tensor]:
+        return (self.top, self.bottom) if axis else (self.left, self.right)
+
+    @override
+    def has_extent(self) -> Tensor:
+        return (self.right > self.left) & (self.bottom > self.top)
+
+
+class BoxGeometry(Geometry[Boxes]):
+    iou_type = "bbox"
+
+    @override
+    def fields(self) -> Sequence[Field]:
+        return [Field("boxes", (4,), mend=self._in_our_format)]
+
+    @override
+    def shapes(self, objects: Objects, side: Side) -> Boxes:
+        boxes, box_format, rules = objects.columns["boxes"], self.options.box_format, self.protocol
+        xyxy = boxes if box_format == "xyxy" else to_xyxy(boxes.to(rules.dtype), box_format)
         left, top, right, bottom = (column.to(rules.dtype).contiguous() for column in xyxy.T)
         if rules.xywh_arithmetic and box_format != "xyxy":
             width, height = (column.to(rules.dtype) for column in boxes.T[2:])
@@ -47,30 +61,65 @@ class Boxes:
             right, bottom = left + width, top + height
         extra = rules.extra_pixel
         area = (width + extra) * (height + extra) if extra else width * height
-        # Zero times anything that is not finite is NaN, which fails the comparison.
-        valid = (area + right).add_(bottom).mul_(0).add_(torch.minimum(width, height)) >= 0
-        return cls([left, top], [right, bottom], area, extra), valid
+        valid = (area + right).add_(bottom).isfinite() & (torch.minimum(width, height) >= 0)
+        return Boxes(area, valid, left, top, right, bottom)
 
-    def select(self, index: Tensor) -> "Boxes":
-        low, high = ([take(edge, index) for edge in edges] for edges in (self.low, self.high))
-        return Boxes(low, high, take(self.area, index), self.extra_pixel)
-
-    def has_extent(self) -> Tensor:
-        return (self.high[0] > self.low[0]) & (self.high[1] > self.low[1])
-
-    def intersection(self, rows: Tensor, others: "Boxes", other_rows: Tensor) -> Tensor:
+    @override
+    def similarity(self, pairs: ShapePairs[Boxes], rules: EvalProtocol) -> Tensor:
         def shared_length(axis: int) -> Tensor:
-            low = take(self.low[axis], rows).clamp_(min=take(others.low[axis], other_rows))
-            high = take(self.high[axis], rows).clamp_(max=take(others.high[axis], other_rows))
-            return high.sub_(low).add_(self.extra_pixel).clamp_(min=0)
+            low, high = (take(edge, pairs.detection) for edge in pairs.detections.edges(axis))
+            floor, ceiling = (take(edge, pairs.target) for edge in pairs.targets.edges(axis))
+            length = high.clamp_(max=ceiling).sub_(low.clamp_(min=floor))
+            return length.add_(self.protocol.extra_pixel).clamp_(min=0)
 
-        return shared_length(0).mul_(shared_length(1))
+        return intersection_over_union(shared_length(0).mul_(shared_length(1)), pairs, rules)
 
-    def position(self, axis: int) -> Tensor:
-        """Twice the centre."""
-        return self.low[axis].double() + self.high[axis]
-
-    def reach(self, axis: int, iou: float) -> Tensor:
+    @override
+    def window(self, detections: Boxes, targets: Boxes, axis: int, threshold: float) -> Window:
         # Along one axis, twice the centres' distance is at most union - intersection, the union
-        # at most intersection / iou, and the intersection at most this box's side.
-        return (self.high[axis] - self.low[axis]).add_(self.extra_pixel).mul_(1 / iou - 1)
+        # at most intersection / IoU, and the intersection at most the detection's side.
+        (low, high), (target_low, target_high) = detections.edges(axis), targets.edges(axis)
+        reach = (high - low).add_(self.protocol.extra_pixel).mul_(1 / threshold - 1)
+        return Window(low.double() + high, reach, target_low.double() + target_high)
+
+    @override
+    def invalid_targets(self) -> tuple[str, str]:
+        return (
+            "'boxes' are inverted or not finite",
+            f"They were read with box_format={self.options.box_format!r}: convert them to that "
+            "format, or mend the labels. `box_format` applies to predictions too, so change it "
+            "only if both sides have the other format.",
+        )
+
+    @override
+    def outlines(self, image: Mapping[str, Any], objects: Objects, side: Side) -> list[Outline]:
+        xyxy = to_xyxy(objects.columns["boxes"].cpu().double(), self.options.box_format).numpy()
+        return [
+            Outline([path]) for path in xyxy[:, [0, 1, 2, 1, 2, 3, 0, 3, 0, 1]].reshape(-1, 5, 2)
+        ]
+
+    @override
+    def from_coco(self, entries: Sequence[CocoEntry], image: CocoEntry) -> dict[str, Tensor]:
+        boxes = [
+            entry["bbox"]
+            if "bbox" in entry or "segmentation" not in entry
+            else mask_tools().toBbox(rle_of(entry, image)).tolist()
+            for entry in entries
+        ]
+        if any(len(box) != 4 for box in boxes):
+            raise ValueError(f"image {image['id']!r} has a 'bbox' that is not four numbers")
+        return {"boxes": torch.tensor(boxes, dtype=torch.float32).view(-1, 4)}
+
+    @override
+    def to_coco(self, image: Mapping[str, Any], objects: Objects, side: Side) -> dict[str, list]:
+        boxes, box_format = objects.columns["boxes"].cpu().double(), self.options.box_format
+        if box_format != "xywh":
+            boxes = from_xyxy(to_xyxy(boxes, box_format), "xywh")
+        return {"bbox": boxes.tolist(), "area": (boxes[:, 2] * boxes[:, 3]).tolist()}
+
+    def _in_our_format(self, given: Any, boxes: Tensor) -> Tensor:
+        stated = stated_format(given)
+        if stated in ("", self.options.box_format) or boxes.shape[1:] != (4,):
+            return boxes
+        exact = boxes.to(working_device(boxes.device)).double()
+        return from_xyxy(to_xyxy(exact, stated), self.options.box_format)

@@ -3,30 +3,45 @@
 Most of a mask is background, so the work is done on its 64-bit words that are not zero.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import override
 
+from lightning_detmap.geometry import rle
+from lightning_detmap.geometry.base import (
+    CocoEntry,
+    Geometry,
+    ShapePairs,
+    Shapes,
+    Window,
+    intersection_over_union,
+)
+from lightning_detmap.inputs.batch import Objects
+from lightning_detmap.inputs.fields import Field, Side, as_tensor
+from lightning_detmap.ops.bits import count_bits, pack_bits
 from lightning_detmap.ops.indexing import (
     bounded_slices,
-    count_bits,
     expand_runs,
     lookup,
     nonzero,
     offsets,
     owners,
-    pack_bits,
     skip_zeros,
     take,
 )
 from lightning_detmap.ops.threads import in_parallel
+from lightning_detmap.results import Outline
+from lightning_detmap.rules.protocols import EvalProtocol
 
 _PIXELS_AT_ONCE = 1 << 25
 _WORDS_AT_ONCE = 1 << 17
+_DRAWN_SIDE = 240  # pixels
 
 
 class PackedMasks(NamedTuple):
@@ -34,99 +49,152 @@ class PackedMasks(NamedTuple):
 
     masks: int
     length: int  # words per mask
-    place: Tensor  # (kept,) of each kept word. The others are zero.
+    address: Tensor  # (kept,) of each kept word. The others are zero.
     words: Tensor  # (kept,) int64
-
-    def weight(self, as_target: bool) -> int:
-        """In boxes. Targets regain their zeros when matched. A GPU keeps more, to wait less."""
-        words = self.masks * self.length // 2 if as_target else self.words.shape[0]
-        return words // (4 if self.words.is_cpu else 32)
-
-
-def pack_masks(stacks: Sequence[Tensor]) -> list[list[PackedMasks]]:
-    """Each (n, H, W) stack, hard or soft, in as many parts as keep the memory bounded."""
-    sizes = [stack.numel() for stack in stacks]
-    device = stacks[sizes.index(max(sizes))].device if stacks else torch.device("cpu")
-    return in_parallel(_pack, stacks, device, sum(sizes) // 256)
-
-
-def cut(masks: Tensor) -> Tensor:
-    return masks > 0.5 if masks.is_floating_point() else masks.bool()
-
-
-def _pack(stack: Tensor) -> list[PackedMasks]:
-    count, height, width = stack.shape
-    step = max(1, _PIXELS_AT_ONCE // max(1, height * width))
-    parts = (pack_bits(cut(stack[i : i + step]).flatten(1)) for i in range(0, count, step))
-    return [
-        PackedMasks(len(words), words.shape[1], *skip_zeros(words.flatten())) for words in parts
-    ]
+    cost: int
 
 
 @dataclass
-class Masks:
-    words: Tensor  # (filled,) the words of all masks that are not zero
-    place: Tensor  # (filled,) where each would be if all words were laid end to end
-    total: int  # of all words
-    start: Tensor  # (n,) the place of each mask's first word
-    first_filled: Tensor  # (n,) its first index in `words`
-    filled_count: Tensor  # (n,)
-    area: Tensor  # (n,) float64
+class FilledWords:
+    """The words of many masks that are not zero."""
 
-    @classmethod
-    def join(cls, parts: Sequence[PackedMasks], device: torch.device) -> "Masks":
+    words: Tensor  # (filled,)
+    address: Tensor  # (filled,) where each would be if all words were laid end to end
+    total: int  # of all words
+
+    @cached_property
+    def with_zeros(self) -> Tensor:
+        return self.words.new_zeros(self.total).scatter_(0, self.address, self.words)
+
+
+@dataclass
+class Masks(Shapes):
+    start: Tensor  # (n,) the address of each mask's first word
+    first_filled: Tensor  # (n,) its first index in `filled`
+    filled_count: Tensor  # (n,)
+    filled: FilledWords
+
+    def span(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The addresses of each mask's first and last filled words. Arbitrary if it has none."""
+        first, address = take(self.first_filled, rows), self.filled.address
+        ends = torch.stack([first, first + take(self.filled_count, rows) - 1])
+        if address.numel():
+            ends = lookup(address, ends.clamp_(0, address.shape[0] - 1))
+        return ends[0], ends[1]
+
+
+class MaskGeometry(Geometry[Masks]):
+    iou_type = "segm"
+    has_exact_area = True
+    has_coordinates = False
+
+    @override
+    def fields(self) -> Sequence[Field]:
+        return [Field("masks", ("H", "W"), mend=_without_channel, pack=_pack_both_sides)]
+
+    @override
+    def shapes(self, objects: Objects, side: Side) -> Masks:
+        parts, device = objects.columns["masks"], objects.labels.device
         sizes = [(part.masks, part.length, part.words.shape[0]) for part in parts]
         counts, lengths, kept = torch.tensor(sizes, dtype=torch.int64, device=device).view(-1, 3).T
         start = offsets(lengths.repeat_interleave(counts))
         words = torch.cat([kept[:0], *(part.words.to(device) for part in parts)])
-        place = torch.cat([kept[:0], *(part.place.to(device) for part in parts)])
-        place += take(offsets(counts * lengths), owners(kept))
-        filled = nonzero(words.bool())
-        if filled.shape != words.shape:
-            words, place = take(words, filled), take(place, filled)
-        first = torch.searchsorted(place, start)
+        address = torch.cat([kept[:0], *(part.address.to(device) for part in parts)])
+        address += take(offsets(counts * lengths), owners(kept))
+        nonzeros = nonzero(words.bool())
+        if nonzeros.shape != words.shape:
+            words, address = take(words, nonzeros), take(address, nonzeros)
+        first = torch.searchsorted(address, start)
         area = take(offsets(count_bits(words)), first).diff().double()
-        total = sum(count * length for count, length, _ in sizes)
-        return cls(words, place, total, start[:-1], first[:-1], first.diff(), area)
+        filled = FilledWords(words, address, sum(count * length for count, length, _ in sizes))
+        valid = torch.ones_like(area, dtype=torch.bool)
+        return Masks(area, valid, start[:-1], first[:-1], first.diff(), filled)
 
-    @cached_property
-    def all_words(self) -> Tensor:
-        return self.words.new_zeros(self.total).scatter_(0, self.place, self.words)
-
-    def select(self, index: Tensor) -> "Masks":
-        names = ("start", "first_filled", "filled_count", "area")
-        columns: dict = {name: take(getattr(self, name), index) for name in names}
-        return replace(self, **columns)
-
-    def has_extent(self) -> Tensor:
-        return self.area > 0
-
-    def intersection(self, rows: Tensor, others: "Masks", other_rows: Tensor) -> Tensor:
-        first, counts = take(self.first_filled, rows), take(self.filled_count, rows)
-        distance = take(others.start, other_rows) - take(self.start, rows)
-        (top, bottom), (their_top, their_bottom) = self._span(rows), others._span(other_rows)
+    @override
+    def similarity(self, pairs: ShapePairs[Masks], rules: EvalProtocol) -> Tensor:
+        ours, theirs, rows = pairs.detections, pairs.targets, pairs.detection
+        first, counts = take(ours.first_filled, rows), take(ours.filled_count, rows)
+        distance = take(theirs.start, pairs.target) - take(ours.start, rows)
+        (top, bottom), (their_top, their_bottom) = ours.span(rows), theirs.span(pairs.target)
         counts *= (top + distance <= their_bottom) & (bottom + distance >= their_top)
         shared = torch.zeros_like(counts)
         for part in bounded_slices(counts, _WORDS_AT_ONCE):
-            pair, entry = expand_runs(first[part], counts[part])
-            theirs = take(
-                others.all_words, take(self.place, entry).add_(take(distance[part], pair))
+            pair, word = expand_runs(first[part], counts[part])
+            address = take(ours.filled.address, word).add_(take(distance[part], pair))
+            both = take(theirs.filled.with_zeros, address).bitwise_and_(
+                take(ours.filled.words, word)
             )
-            both = count_bits(theirs.bitwise_and_(take(self.words, entry)))
-            shared[part] = take(offsets(both), offsets(counts[part])).diff()
-        return shared
+            shared[part] = take(offsets(count_bits(both)), offsets(counts[part])).diff()
+        return intersection_over_union(shared, pairs, rules)
 
-    def _span(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The places of each mask's first and last filled words. Arbitrary for an empty mask."""
-        first = take(self.first_filled, rows)
-        ends = torch.stack([first, first + take(self.filled_count, rows) - 1])
-        if self.place.numel():
-            ends = lookup(self.place, ends.clamp_(0, self.place.shape[0] - 1))
-        return ends[0], ends[1]
-
-    def position(self, axis: int) -> Tensor:
+    @override
+    def window(self, detections: Masks, targets: Masks, axis: int, threshold: float) -> Window:
         """Masks that overlap well have similar areas."""
-        return self.area.clamp(min=1).log()
+        position, target_position = (one.area.clamp(min=1).log() for one in (detections, targets))
+        return Window(position, torch.full_like(position, 1 / threshold).log_(), target_position)
 
-    def reach(self, axis: int, iou: float) -> Tensor:
-        return torch.full_like(self.area, 1 / iou).log_()
+    @override
+    def invalid_targets(self) -> None:
+        return None
+
+    @override
+    def outlines(self, image: Mapping[str, Any], objects: Objects, side: Side) -> list[Outline]:
+        masks = _masks_of(image, objects)
+        step = -(-max(masks.shape[1:]) // _DRAWN_SIDE)
+        small = _cut(masks[:, step // 2 :: step, step // 2 :: step]).cpu().numpy()
+        return [Outline([], region.copy()) for region in small]
+
+    @override
+    def from_coco(self, entries: Sequence[CocoEntry], image: CocoEntry) -> dict[str, Tensor]:
+        masks = [rle.mask_tools().decode(rle.rle_of(entry, image)) for entry in entries]
+        return {"masks": torch.from_numpy(np.array(masks, dtype=np.uint8))}
+
+    @override
+    def to_coco(self, image: Mapping[str, Any], objects: Objects, side: Side) -> dict[str, list]:
+        encoded = [rle.encode(mask) for mask in _cut(_masks_of(image, objects)).cpu().numpy()]
+        return {
+            "segmentation": encoded,
+            "area": [int(rle.mask_tools().area(one)) for one in encoded],
+        }
+
+
+def _without_channel(given: Any, masks: Tensor) -> Tensor:
+    """torchvision's Mask R-CNN gives (n, 1, H, W)."""
+    return masks[:, 0] if masks.ndim == 4 and masks.shape[1] == 1 else masks
+
+
+def _masks_of(image: Mapping[str, Any], objects: Objects) -> Tensor:
+    masks = as_tensor(image["masks"])
+    return masks.reshape(-1, *masks.shape[-2:]) if len(objects.labels) else masks.new_zeros(0, 1, 1)
+
+
+def _cut(masks: Tensor) -> Tensor:
+    return masks > 0.5 if masks.is_floating_point() else masks.bool()
+
+
+def _pack_both_sides(preds: list[Tensor], targets: list[Tensor]) -> tuple[list, list]:
+    for image, (ours, theirs) in enumerate(zip(preds, targets, strict=True)):
+        if len(ours) and len(theirs) and ours.shape[1:] != theirs.shape[1:]:
+            raise ValueError(
+                f"Expected preds[{image}]['masks'] and target[{image}]['masks'] to have one size, "
+                f"but got {tuple(ours.shape[1:])} and {tuple(theirs.shape[1:])}"
+            )
+    stacks = [(stack, False) for stack in preds] + [(stack, True) for stack in targets]
+    largest = max(preds + targets, key=Tensor.numel, default=torch.empty(0, device="cpu"))
+    pixels = sum(stack.numel() for stack, _ in stacks)
+    packed = in_parallel(lambda pair: _pack(*pair), stacks, largest.device, pixels // 256)
+    of_preds, of_targets = packed[: len(preds)], packed[len(preds) :]
+    return [part for one in of_preds for part in one], [part for one in of_targets for part in one]
+
+
+def _pack(stack: Tensor, is_target: bool) -> list[PackedMasks]:
+    """(n, H, W), hard or soft, in as many parts as keep the memory bounded."""
+    count, height, width = stack.shape
+    step, parts = max(1, _PIXELS_AT_ONCE // max(1, height * width)), []
+    for first in range(0, count, step):
+        words = pack_bits(_cut(stack[first : first + step]).flatten(1))
+        address, kept = skip_zeros(words.flatten())
+        # Targets regain their zeros when they are matched. A GPU keeps more, to wait less.
+        cost = (words.numel() // 2 if is_target else kept.shape[0]) // (4 if kept.is_cpu else 32)
+        parts.append(PackedMasks(words.shape[0], words.shape[1], address, kept, cost))
+    return parts

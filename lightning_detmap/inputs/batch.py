@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_detmap.geometry.masks import PackedMasks
-from lightning_detmap.ops.threads import working_device
+from lightning_detmap.inputs.fields import Field, Side
+from lightning_detmap.ops.devices import working_device
 
 
 @dataclass(slots=True)
@@ -18,63 +19,54 @@ class Objects:
 
     counts: list[int]  # per image
     labels: Tensor  # (n,) integers
-    boxes: Tensor | None = None  # (n, 4) in the user's format
-    scores: Tensor | None = None  # (n,), for detections
-    flagged: Tensor | None = None  # (n,) not 0 for a crowd or a difficult target
-    area: Tensor | None = None  # (n,), 0 where not given
-    masks: Sequence[PackedMasks] = ()
+    columns: dict[str, Any]  # by key: (n, ...), or a packed field's parts. Optional ones may lack.
 
 
 @dataclass(slots=True)
 class Batch:
-    preds: Objects
+    detections: Objects
     targets: Objects
     ids: list[int | None]  # per image
+    cost: int  # of matching it, in boxes
 
     @property
     def device(self) -> torch.device:
-        return working_device(self.preds.labels.device)
-
-    @property
-    def weight(self) -> int:
-        """What matching it costs, in boxes."""
-        weight = len(self.ids) + sum(self.preds.counts) + sum(self.targets.counts)
-        for part in self.preds.masks:
-            weight += part.weight(as_target=False)
-        for part in self.targets.masks:
-            weight += part.weight(as_target=True)
-        return weight
+        return working_device(self.detections.labels.device)
 
 
-def join_batches(batches: Sequence[Batch], device: torch.device) -> Batch:
-    """One batch on `device`, with every column present."""
+def join_batches(
+    batches: Sequence[Batch], fields: dict[Side, tuple[Field, ...]], device: torch.device
+) -> Batch:
     return Batch(
-        _join([batch.preds for batch in batches], device, ("boxes", "scores")),
-        _join([batch.targets for batch in batches], device, ("boxes", "flagged", "area")),
+        _join([batch.detections for batch in batches], fields["preds"], device),
+        _join([batch.targets for batch in batches], fields["target"], device),
         list(chain.from_iterable(batch.ids for batch in batches)),
+        sum(batch.cost for batch in batches),
     )
 
 
-def _join(parts: Sequence[Objects], device: torch.device, names: Sequence[str]) -> Objects:
-    counts = list(chain.from_iterable(part.counts for part in parts))
-
-    def zeros(name: str, rows: int) -> Tensor:
-        # As bool, they give way to the type of whatever they are joined with.
-        return torch.zeros((rows, 4) if name == "boxes" else rows, dtype=torch.bool, device=device)
-
-    def column(name: str) -> Tensor:
-        pieces = [getattr(part, name) for part in parts]
-        if all(piece is None for piece in pieces):
-            return zeros(name, sum(counts))
-        with suppress(TypeError, RuntimeError):  # some lack the column, or are on other devices
+def _join(parts: Sequence[Objects], fields: Sequence[Field], device: torch.device) -> Objects:
+    def column(pieces: list[Any], row_shape: tuple[int, ...]) -> Tensor:
+        with suppress(TypeError, ValueError, RuntimeError):  # some lack it, or are on other devices
             return torch.cat(pieces).to(device)
-        return torch.cat(
-            [
-                zeros(name, sum(part.counts)) if piece is None else piece.to(device)
-                for part, piece in zip(parts, pieces, strict=True)
-            ]
+        row_shape = next(
+            (one.shape[1:] for one in pieces if one is not None and len(one)), row_shape
         )
+        # As bool, zeros give way to the type of whatever they are joined with.
+        zeros = torch.zeros((1, *row_shape), dtype=torch.bool, device=device)
+        filled = (
+            zeros.expand(sum(part.counts), *row_shape) if one is None else one.to(device)
+            for part, one in zip(parts, pieces, strict=True)
+            if any(part.counts)
+        )
+        return torch.cat([zeros[:0], *filled])
 
-    masks = [packed for part in parts for packed in part.masks]
-    columns = {name: column(name) for name in names}
-    return Objects(counts, column("labels").long(), masks=masks, **columns)
+    columns: dict[str, Any] = {}
+    for field in fields:
+        pieces: list[Any] = [part.columns.get(field.key) for part in parts]
+        if field.pack:
+            columns[field.key] = list(chain.from_iterable(pieces))
+        elif not field.optional or any(piece is not None for piece in pieces):
+            columns[field.key] = column(pieces, field.fixed_row_shape)
+    counts = list(chain.from_iterable(part.counts for part in parts))
+    return Objects(counts, column([part.labels for part in parts], ()).long(), columns)

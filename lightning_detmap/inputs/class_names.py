@@ -1,8 +1,9 @@
 """Class names: read as users have them, and made distinct."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+from lightning_detmap.ops.text import kept_apart
 
 ClassNames = Sequence[Any] | Mapping[Any, Any]
 
@@ -28,24 +29,3 @@ def display_names(labels: Iterable[int], known: Mapping[int, str]) -> list[str]:
     names |= {label: name for label, name in known.items() if name.strip()}
     distinct = dict(zip(names, kept_apart(list(names.values()), list(names)), strict=True))
     return [distinct[label] for label in labels]
-
-
-def kept_apart(names: list[str], labels: Sequence[int], form: str = "{} ({})") -> list[str]:
-    """Add the label to names that are equal."""
-    while len(set(names)) < len(names):
-        uses = Counter(names)
-        names = [
-            form.format(name, label) if uses[name] > 1 else name
-            for name, label in zip(names, labels, strict=True)
-        ]
-    return names
-
-
-def printable(name: str) -> str:
-    """With line breaks and terminal codes spelled out."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)
-
-
-def encodable(text: str, encoding: str) -> str:
-    """With the characters that the encoding lacks spelled out."""
-    return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -1,4 +1,4 @@
-"""Matches waiting batches and writes down their records."""
+"""Matches waiting batches, and keeps their match records."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -7,118 +7,131 @@ import torch
 from torch import Tensor
 
 from lightning_detmap.inputs.batch import Batch, join_batches
-from lightning_detmap.matching.pairs import nearby_pairs
-from lightning_detmap.matching.prepared import Lineup, Scene, Side
-from lightning_detmap.matching.threshold_bits import area_ranges
+from lightning_detmap.matching.greedy import Assignment, assign
+from lightning_detmap.matching.grouping import GroupedDetections, group_detections
+from lightning_detmap.matching.pairs import candidate_pairs, passing_pairs
+from lightning_detmap.matching.prepared import PreparedBatch, PreparedObjects
+from lightning_detmap.matching.threshold_bits import area_ranges, threshold_bits
 from lightning_detmap.ops.indexing import extremes, nonzero, offsets, take
 from lightning_detmap.ops.threads import engine_mode
 from lightning_detmap.rules.protocols import CONFUSION_CONFIDENCE, confusion_rules
-from lightning_detmap.rules.settings import Settings, View
+from lightning_detmap.rules.settings import MatchMode, Settings
 from lightning_detmap.state.records import (
-    Confusions,
-    Detections,
-    Ious,
-    Matches,
-    Records,
-    Samples,
-    Targets,
+    ConfusionTable,
+    DetectionTable,
+    ImageTable,
+    MatchRecords,
+    MatchTable,
+    SimilarityTable,
+    TargetTable,
 )
 
 
-def match_batches(batches: Sequence[Batch], settings: Settings, device: torch.device) -> Records:
+def match_batches(
+    batches: Sequence[Batch], settings: Settings, device: torch.device
+) -> MatchRecords:
     """Never raises for bad values: they are counted, so that every rank can learn of them."""
     with engine_mode(device):
-        batch = join_batches(batches, device)
-        scene = Scene(batch, settings)
-        preds, targets = scene.preds, scene.targets
-        matches, ious, ranges = {}, {}, []
-        for view in settings.views:
-            lineup = scene.line_up(view, scene.rules, preds.valid[view.iou_type])
-            matches[str(view)] = _matches(scene, lineup)
-            ranges.append(_detection_ranges(scene, view, lineup))
-            if settings.extended_summary and view == settings.headline(view.iou_type):
-                ious[str(view)] = _ious(scene, view)
+        joined = join_batches(batches, settings.fields, device)
+        batch = PreparedBatch(joined, settings)
+        detections, targets = batch.detections, batch.targets
+        matches, similarities, ranges = {}, {}, []
+        for mode in settings.modes:
+            valid = detections.shapes[mode.iou_type].valid
+            grouped = group_detections(batch, mode, settings.rules[mode.iou_type], valid)
+            matches[str(mode)] = _match_table(batch, grouped)
+            ranges.append(_detection_ranges(batch, mode, grouped))
+            if settings.extended_summary and mode == settings.headline(mode.iou_type):
+                similarities[str(mode)] = _similarity_table(batch, mode)
+        target_ranges = torch.stack([*batch.target_ranges.values()], 1)
         confused = settings.iou_types if settings.confusion_matrix else ()
-        return Records(
-            _images(scene, batch.ids),
-            Detections(preds.counts, scene.scores, _narrow(preds.labels), torch.stack(ranges, 1)),
-            Targets(targets.counts, _narrow(targets.labels), scene.target_ranges),
+        return MatchRecords(
+            _image_table(batch, joined.ids),
+            DetectionTable(
+                detections.counts,
+                batch.confidences,
+                _narrow(detections.labels),
+                torch.stack(ranges, 1),
+            ),
+            TargetTable(targets.counts, _narrow(targets.labels), target_ranges),
             matches,
-            {iou_type: _confusions(scene, iou_type) for iou_type in confused},
-            ious,
+            {iou_type: _confusion_table(batch, iou_type) for iou_type in confused},
+            similarities,
         )
 
 
-def _images(scene: Scene, ids: list[int | None]) -> Samples:
-    def bad(side: Side) -> Tensor:
-        valid = reduce(torch.logical_and, side.valid.values())
-        return _per_image(side, nonzero(~valid)).int()
+def match_groups(batch: PreparedBatch, grouped: GroupedDetections) -> Assignment:
+    bits = threshold_bits(grouped.rules, batch.confidences.device)
+    ranges = batch.target_ranges[grouped.geometry.iou_type]
+    return assign(passing_pairs(grouped), grouped.rows.shape[0], ranges, batch.flagged, bits)
 
-    ones = torch.ones_like(scene.preds.counts)
+
+def _image_table(batch: PreparedBatch, ids: list[int | None]) -> ImageTable:
+    def invalid(objects: PreparedObjects) -> Tensor:
+        valid = reduce(torch.logical_and, (shapes.valid for shapes in objects.shapes.values()))
+        return objects.per_image(nonzero(~valid)).int()
+
+    ones = torch.ones_like(batch.detections.counts)
     if ids.count(None) == len(ids):
         numbers, has_id = torch.zeros_like(ones), torch.zeros_like(ones, dtype=torch.bool)
     else:
         numbers = ones.new_tensor([number or 0 for number in ids])
         has_id = ones.new_tensor([number is not None for number in ids], dtype=torch.bool)
-    return Samples(ones, numbers, has_id, bad(scene.preds), bad(scene.targets))
+    return ImageTable(ones, numbers, has_id, invalid(batch.detections), invalid(batch.targets))
 
 
-def _matches(scene: Scene, lineup: Lineup) -> Matches:
-    matching = scene.match(lineup)
-    matched = nonzero(reduce(torch.bitwise_or, [*matching.hits, *matching.ignored]).bool())
-    rows = take(lineup.detections, matched)
-    position = rows - take(offsets(scene.preds.counts), take(scene.preds.image, rows))
-    return Matches(
-        _per_image(scene.preds, rows),
+def _match_table(batch: PreparedBatch, grouped: GroupedDetections) -> MatchTable:
+    true_positives, ignored, _, _ = match_groups(batch, grouped)
+    matched = nonzero(reduce(torch.bitwise_or, [*true_positives, *ignored]).bool())
+    rows, detections = take(grouped.rows, matched), batch.detections
+    position = rows - take(offsets(detections.counts), take(detections.image, rows))
+    return MatchTable(
+        detections.per_image(rows),
         position.int(),
-        take(lineup.rank, matched).int(),
-        take(matching.hits.T, matched),
-        take(matching.ignored.T, matched),
+        take(grouped.turn, matched).int(),
+        take(true_positives.T, matched),
+        take(ignored.T, matched),
     )
 
 
-def _detection_ranges(scene: Scene, view: View, lineup: Lineup) -> Tensor:
-    ranges = area_ranges(scene.preds.shapes[view.iou_type].area, scene.rules)
-    # A broken detection has no size to trust, so it is a false positive in every range.
-    everywhere = (1 << len(scene.rules.area_bounds)) - 1
-    ranges.index_fill_(0, nonzero(~scene.preds.valid[view.iou_type]), everywhere)
-    return ranges.index_fill_(0, lineup.over_cap, 0)
+def _detection_ranges(batch: PreparedBatch, mode: MatchMode, grouped: GroupedDetections) -> Tensor:
+    shapes = batch.detections.shapes[mode.iou_type]
+    ranges = area_ranges(shapes.area, grouped.rules)
+    # An invalid detection has no area to trust, so it is a false positive in every range.
+    ranges.index_fill_(0, nonzero(~shapes.valid), (1 << len(grouped.rules.area_bounds)) - 1)
+    return ranges.index_fill_(0, grouped.over_cap, 0)
 
 
-def _confusions(scene: Scene, iou_type: str) -> Confusions:
-    confident = scene.scores > CONFUSION_CONFIDENCE
-    eligible = confident & scene.preds.valid[iou_type]
-    lineup = scene.line_up(View(iou_type, pooled=True), confusion_rules(scene.rules), eligible)
-    matching = scene.match(lineup)
-    assert matching.partner is not None
-    hit = nonzero(matching.hits[0].bool())
-    hit_rows, partner = take(lineup.detections, hit), take(matching.partner, hit)
-    found = torch.zeros_like(confident).index_fill_(0, hit_rows, True)
-    actual = torch.zeros_like(scene.preds.labels)
-    actual.scatter_(0, hit_rows, take(scene.targets.labels, partner))
-    absorbed = take(lineup.detections, nonzero(matching.ignored[0].bool()))
+def _confusion_table(batch: PreparedBatch, iou_type: str) -> ConfusionTable:
+    detections, confident = batch.detections, batch.confidences > CONFUSION_CONFIDENCE
+    mode, rules = MatchMode(iou_type, pooled=True), confusion_rules(batch.settings.protocol)
+    grouped = group_detections(batch, mode, rules, confident & detections.shapes[iou_type].valid)
+    true_positives, ignored, _, partner = match_groups(batch, grouped)
+    assert partner is not None
+    paired = nonzero(true_positives[0].bool())
+    paired_rows = take(grouped.rows, paired)
+    is_paired = torch.zeros_like(confident).index_fill_(0, paired_rows, True)
+    actual = torch.zeros_like(detections.labels)
+    actual.scatter_(0, paired_rows, take(batch.targets.labels, take(partner, paired)))
+    absorbed = take(grouped.rows, nonzero(ignored[0].bool()))
     rows = nonzero(confident.index_fill_(0, absorbed, False))
-    return Confusions(
-        _per_image(scene.preds, rows),
-        _narrow(take(scene.preds.labels, rows)),
-        take(found, rows),
+    return ConfusionTable(
+        detections.per_image(rows),
+        _narrow(take(detections.labels, rows)),
+        take(is_paired, rows),
         _narrow(take(actual, rows)),
     )
 
 
-def _ious(scene: Scene, view: View) -> Ious:
-    valid = scene.preds.valid[view.iou_type]
-    lineup = scene.line_up(view, scene.rules, torch.ones_like(valid))
-    counts, values = torch.zeros_like(scene.preds.counts), [scene.scores[:0].float()]
-    for detection, target in nearby_pairs(lineup.groups, lineup.overlap, iou=0):
-        rows = take(lineup.detections, detection)
-        counts += _per_image(scene.preds, rows)
-        values.append(lineup.overlap.iou(detection, target).float() * take(valid, rows))
-    return Ious(counts, torch.cat(values))
-
-
-def _per_image(side: Side, rows: Tensor) -> Tensor:
-    return torch.bincount(take(side.image, rows), minlength=side.counts.shape[0])
+def _similarity_table(batch: PreparedBatch, mode: MatchMode) -> SimilarityTable:
+    valid, rules = batch.detections.shapes[mode.iou_type].valid, batch.settings.rules[mode.iou_type]
+    grouped = group_detections(batch, mode, rules, torch.ones_like(valid))
+    counts, values = torch.zeros_like(batch.detections.counts), [batch.confidences[:0].float()]
+    for detection, target in candidate_pairs(grouped, threshold=0):
+        rows = take(grouped.rows, detection)
+        counts += batch.detections.per_image(rows)
+        values.append(grouped.similarity(detection, target).float() * take(valid, rows))
+    return SimilarityTable(counts, torch.cat(values))
 
 
 def _narrow(labels: Tensor) -> Tensor:

@@ -6,42 +6,46 @@ import torch
 from torch import Tensor
 
 from lightning_detmap.inputs.batch import Batch, join_batches
-from lightning_detmap.matching.prepared import Scene
-from lightning_detmap.matching.threshold_bits import lanes_for
-from lightning_detmap.ops.indexing import positions
+from lightning_detmap.matching.batches import match_groups
+from lightning_detmap.matching.grouping import group_detections
+from lightning_detmap.matching.prepared import PreparedBatch, PreparedObjects
+from lightning_detmap.matching.threshold_bits import threshold_bits
+from lightning_detmap.ops.indexing import nonzero
 from lightning_detmap.ops.threads import engine_mode
 from lightning_detmap.rules.settings import Settings
 
 
-class Marks(NamedTuple):
+class MatchOutcomes(NamedTuple):
     """Rows of the batch. Objects that the protocol does not count are in none of these."""
 
-    hits: Tensor
-    false_positives: Tensor
-    found: Tensor
-    misses: Tensor
+    true_positives: list[int]
+    false_positives: list[int]
+    matched_targets: list[int]
+    missed_targets: list[int]
 
 
-def mark(batch: Batch, settings: Settings, iou_type: str, confidence: float) -> Marks:
+def match_outcomes(
+    given: Batch, settings: Settings, iou_type: str, confidence: float
+) -> MatchOutcomes:
     """On the CPU, at the operating IoU, for the detections with at least this confidence."""
-    cpu, rules = torch.device("cpu"), settings.protocol
-    lanes = lanes_for(rules, cpu)
-
-    def in_lane(words: Tensor) -> Tensor:
-        return lanes.unpack(lanes.cells_of(words.T, 0))[rules.operating_index].bool()
-
+    cpu, rules = torch.device("cpu"), settings.rules[iou_type]
     with engine_mode(cpu):
-        scene = Scene(join_batches([batch], cpu), settings)
-        shown = scene.preds.valid[iou_type] & (scene.scores >= confidence)
-        lineup = scene.line_up(settings.headline(iou_type), rules, shown)
-        matching = scene.match(lineup)
-        hits, ignored = (
-            lineup.detections[in_lane(words)] for words in (matching.hits, matching.ignored)
+        batch = PreparedBatch(join_batches([given], settings.fields, cpu), settings)
+        shown = batch.detections.shapes[iou_type].valid & (batch.confidences >= confidence)
+        grouped = group_detections(batch, settings.headline(iou_type), rules, shown)
+        is_true, is_ignored, taken = (
+            threshold_bits(rules, cpu).at_operating_iou(words.T)
+            for words in match_groups(batch, grouped)[:3]
         )
-        shown.index_fill_(0, torch.cat([hits, ignored, lineup.over_cap]), False)
-        counted, taken = (scene.target_ranges & 1).bool(), in_lane(matching.taken)
-        detections = scene.preds.select(positions(batch.preds.labels.cpu()))
-        targets = scene.targets.select(positions(batch.targets.labels.cpu()))
-        return Marks(
-            detections[hits], detections[shown], targets[counted & taken], targets[counted & ~taken]
+        shown[torch.cat([grouped.rows[is_true | is_ignored], grouped.over_cap])] = False
+        counted = batch.counted(iou_type)
+        return MatchOutcomes(
+            _given_rows(batch.detections, grouped.rows[is_true]),
+            _given_rows(batch.detections, nonzero(shown)),
+            _given_rows(batch.targets, nonzero(counted & taken)),
+            _given_rows(batch.targets, nonzero(counted & ~taken)),
         )
+
+
+def _given_rows(objects: PreparedObjects, rows: Tensor) -> list[int]:
+    return (rows if objects.given_rows is None else objects.given_rows[rows]).tolist()

@@ -1,151 +1,92 @@
-"""A batch made ready for matching: measured, grouped, and its detections put in line."""
+"""A batch made ready for matching: its shapes measured, and its padding dropped."""
 
 from dataclasses import dataclass
 from functools import reduce
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_detmap.geometry.base import Overlap, Shapes, measure
+from lightning_detmap.geometry.base import Shapes
 from lightning_detmap.inputs.batch import Batch, Objects
-from lightning_detmap.matching.greedy import Matching, match
-from lightning_detmap.matching.pairs import Groups, passing_pairs
-from lightning_detmap.matching.threshold_bits import area_ranges, lanes_for
-from lightning_detmap.ops.indexing import (
-    extremes,
-    falling_keys,
-    nonzero,
-    owners,
-    position_in_run,
-    small_codes,
-    sort_order,
-    take,
-)
-from lightning_detmap.rules.protocols import Protocol
-from lightning_detmap.rules.settings import Settings, View
+from lightning_detmap.inputs.fields import AREA, SCORES, Side
+from lightning_detmap.matching.threshold_bits import area_ranges
+from lightning_detmap.ops.indexing import extremes, nonzero, owners, take
+from lightning_detmap.rules.settings import Settings
 
 
 @dataclass
-class Side:
+class PreparedObjects:
     """The detections or the targets."""
 
     counts: Tensor  # (images,)
     image: Tensor  # (n,)
     labels: Tensor  # (n,)
     shapes: dict[str, Shapes]  # by IoU type
-    valid: dict[str, Tensor]  # by IoU type, (n,) bool
-    rows: Tensor | None = None  # (n,) of the batch, if it had padding
+    given: Objects
+    given_rows: Tensor | None = None  # (n,) each one's row in `given`, if that has padding
 
     @classmethod
-    def of(cls, objects: Objects, settings: Settings) -> "Side":
+    def of(cls, objects: Objects, side: Side, settings: Settings) -> "PreparedObjects":
         counts = torch.tensor(objects.counts, dtype=torch.int64, device=objects.labels.device)
-        side = cls(counts, owners(counts), objects.labels, {}, {})
-        for kind in settings.iou_types:
-            measured = measure(objects, kind, settings.box_format, settings.protocol)
-            side.shapes[kind], side.valid[kind] = measured
-        return side._without_padding() if extremes(side.labels)[0] < 0 else side
+        shapes = {kind: one.shapes(objects, side) for kind, one in settings.geometries.items()}
+        prepared = cls(counts, owners(counts), objects.labels, shapes, objects)
+        return prepared._without_padding() if extremes(objects.labels)[0] < 0 else prepared
 
-    def select(self, column: Tensor) -> Tensor:
-        """A column of the batch -> (n,)."""
-        return column if self.rows is None else take(column, self.rows)
+    def column(self, key: str | None) -> Tensor | None:
+        """(n,) None for an optional field that no image has."""
+        column = self.given.columns.get(key or "")
+        return (
+            column if column is None or self.given_rows is None else take(column, self.given_rows)
+        )
 
-    def _without_padding(self) -> "Side":
+    def per_image(self, rows: Tensor) -> Tensor:
+        """(images,) how many of these rows each image has."""
+        return torch.bincount(take(self.image, rows), minlength=self.counts.shape[0])
+
+    def _without_padding(self) -> "PreparedObjects":
         """Rows with a negative label and no extent only fill a tensor to a fixed length."""
         extents = [shapes.has_extent() for shapes in self.shapes.values()]
         rows = nonzero(reduce(torch.logical_or, extents, self.labels >= 0))
-        image = take(self.image, rows)
-        return Side(
-            torch.bincount(image, minlength=self.counts.shape[0]),
-            image,
-            take(self.labels, rows),
-            {kind: shapes.select(rows) for kind, shapes in self.shapes.items()},
-            {kind: take(valid, rows) for kind, valid in self.valid.items()},
-            rows,
-        )
+        shapes = {kind: one.select(rows) for kind, one in self.shapes.items()}
+        image, labels = take(self.image, rows), take(self.labels, rows)
+        return PreparedObjects(self.per_image(rows), image, labels, shapes, self.given, rows)
 
 
-class Lineup(NamedTuple):
-    """The detections that may match, by group and then by falling score."""
-
-    detections: Tensor  # (n,) rows of the batch
-    rank: Tensor  # (n,) within the group
-    over_cap: Tensor  # rows of the batch that the detection cap drops
-    groups: Groups
-    overlap: Overlap
-
-
-class Scene:
+class PreparedBatch:
     def __init__(self, batch: Batch, settings: Settings) -> None:
         """`batch` comes from `join_batches`."""
-        preds, targets, self.rules = batch.preds, batch.targets, settings.protocol
-        assert preds.scores is not None and targets.area is not None
-        assert targets.flagged is not None
-        self.preds, self.targets = Side.of(preds, settings), Side.of(targets, settings)
-        self.most_detections = max(preds.counts, default=0)
-        flagged = self.targets.select(targets.flagged).bool()
-        self.flagged = flagged if flagged.count_nonzero() else None
+        self.settings = settings
+        self.detections = PreparedObjects.of(batch.detections, "preds", settings)
+        self.targets = PreparedObjects.of(batch.targets, "target", settings)
+        self.most_detections = max(batch.detections.counts, default=0)  # in one image
 
-        scores = self.preds.select(preds.scores)
+        flags = self.targets.column(settings.protocol.flag_key)
+        # (m,) bool: crowds or difficult targets, which absorb any number of detections
+        self.flagged = flags.bool() if flags is not None and flags.count_nonzero() else None
+        # By IoU type, (m,): a bit for each area range in which the target counts
+        self.target_ranges = {kind: self._target_ranges(kind) for kind in settings.iou_types}
+
+        scores = self.detections.column(SCORES.key)
+        assert scores is not None
         scores = scores.double() if scores.dtype == torch.int64 else scores
         scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-        finite = (scores * 0) == 0
-        self.preds.valid = {kind: valid & finite for kind, valid in self.preds.valid.items()}
-        # NaN ranks last, as in pycocotools. Adding zero makes -0.0 tie with 0.0.
-        self.scores = scores.nan_to_num(-torch.inf, torch.inf, -torch.inf).add_(0)
+        finite = scores.isfinite()
+        for shapes in self.detections.shapes.values():
+            shapes.valid = shapes.valid & finite
+        # NaN sorts last, as in pycocotools. Adding zero makes -0.0 tie with 0.0.
+        self.confidences = scores.nan_to_num(-torch.inf, torch.inf, -torch.inf).add_(0)
 
-        # As in COCO's files, an object that has a mask has that mask's area, for boxes too.
-        own_area = self.targets.shapes.get("segm", self.targets.shapes.get("bbox"))
-        assert own_area is not None
-        given_area = self.targets.select(targets.area).double()
-        area = torch.where(given_area > 0, given_area, own_area.area)
-        self.target_ranges = area_ranges(area, self.rules) * ~flagged
+    def counted(self, iou_type: str) -> Tensor:
+        """(m,) bool: the targets that count over all areas."""
+        return (self.target_ranges[iou_type] & 1).bool()
 
-    def line_up(self, view: View, rules: Protocol, eligible: Tensor) -> Lineup:
-        """Only `eligible` detections may match, but all count towards the cap."""
-        groups = self._groups(view.pooled)
-        # Most detections have no target of their class in their image, and need no sorting.
-        matters = torch.bincount(groups.targets, minlength=groups.total).bool()
-        cap = rules.cap or self.most_detections
-        capped = self.most_detections > cap
-        if capped:
-            matters |= torch.bincount(groups.detections, minlength=groups.total) > cap
-        rows = take(matters, groups.detections)
-        rows = nonzero(rows if rules.cap else rows & eligible)
-        group = take(groups.detections, rows)
-        order = sort_order(group, *falling_keys(take(self.scores, rows)))
-        rows, group = take(rows, order), take(group, order)
-        rank = position_in_run(group)
-        keep, over_cap = take(eligible, rows), rows[:0]
-        if capped:
-            beyond = rank >= cap
-            if rules.uncap_dense:
-                counted = take(groups.targets, nonzero((self.target_ranges & 1).bool()))
-                beyond &= take(torch.bincount(counted, minlength=groups.total) <= cap, group)
-            keep, over_cap = keep & ~beyond, take(rows, nonzero(beyond))
-        if (kept := nonzero(keep)).shape != keep.shape:
-            rows, group, rank = (take(column, kept) for column in (rows, group, rank))
-        overlap = Overlap(
-            self.preds.shapes[view.iou_type].select(rows),
-            self.targets.shapes[view.iou_type],
-            self.flagged if rules.flagged_are_crowds else None,
-            rules,
-        )
-        return Lineup(rows, rank, over_cap, groups._replace(detections=group), overlap)
-
-    def match(self, lineup: Lineup) -> Matching:
-        lanes = lanes_for(lineup.overlap.rules, self.scores.device)
-        pairs = passing_pairs(lineup.groups, lineup.overlap)
-        counted = lanes.of_ranges(self.target_ranges)
-        return match(pairs, lineup.detections.shape[0], counted, self.flagged, lanes)
-
-    def _groups(self, pooled: bool) -> Groups:
-        groups = [self.preds.image, self.targets.image]
-        if not pooled:
-            codes, labels = small_codes(self.preds.labels, self.targets.labels)
-            groups = [
-                code.add(image, alpha=labels.shape[0])
-                for code, image in zip(codes, groups, strict=True)
-            ]
-        (detections, targets), used = small_codes(*groups)
-        return Groups(detections, targets, used.shape[0])
+    def _target_ranges(self, iou_type: str) -> Tensor:
+        exact = [kind for kind, one in self.settings.geometries.items() if one.has_exact_area]
+        area = self.targets.shapes[exact[0] if exact else iou_type].area.double()
+        if (given := self.targets.column(AREA.key)) is not None:
+            area = torch.where(given > 0, given.double(), area)
+        ranges = area_ranges(area, self.settings.rules[iou_type])
+        for ignored in (self.flagged, self.targets.shapes[iou_type].ignored()):
+            if ignored is not None:
+                ranges *= ~ignored
+        return ranges

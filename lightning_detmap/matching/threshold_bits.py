@@ -1,19 +1,22 @@
-"""A lane is one IoU threshold in one size range. All lanes are matched at once, a bit each."""
+"""A bit for each IoU threshold in each area range, so that all of them are matched at once."""
 
-import math
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from lightning_detmap.ops.indexing import exceeds, pack_bits, take
-from lightning_detmap.rules.protocols import Protocol
+from lightning_detmap.ops.bits import pack_bits
+from lightning_detmap.ops.indexing import take
+from lightning_detmap.rules.protocols import EvalProtocol
 
 
-class Lanes:
-    """Each range has whole 16-bit cells, so COCO's 4 ranges of 10 thresholds fill one int64."""
+class ThresholdBits:
+    """The layout of those bits in 64-bit words.
 
-    def __init__(self, rules: Protocol, device: torch.device) -> None:
+    Each area range has whole 16-bit cells, so COCO's 4 ranges of 10 thresholds fill one word.
+    """
+
+    def __init__(self, rules: EvalProtocol, device: torch.device) -> None:
         self.rules = rules
         self.thresholds, self.ranges = len(rules.iou_thresholds), len(rules.area_bounds)
         self.cells = -(-self.thresholds // 16)  # per range
@@ -31,20 +34,20 @@ class Lanes:
         padded[..., : self.thresholds] = flags
         return pack_bits(padded.flatten(1))
 
-    def passed(self, iou: Tensor) -> list[Tensor]:
-        """Per word (n,): the lanes whose threshold each IoU passes."""
-        level = torch.bucketize(iou, self._rising, right=not self.rules.strict)
+    def passed(self, similarity: Tensor) -> list[Tensor]:
+        """Per word (n,): the bits whose threshold each similarity passes."""
+        level = torch.bucketize(similarity, self._rising, right=not self.rules.strict)
         return [take(word, level) for word in self._passed]
 
     def of_ranges(self, ranges: Tensor) -> Tensor:
-        """(words, n): the lanes of the ranges that `area_ranges` gave."""
+        """(words, n): the bits of the ranges that `area_ranges` gave."""
         ranges = ranges.long()
-        lanes = [row[:, None] * (ranges >> i & 1) for i, row in enumerate(self._of_range)]
-        return sum(lanes[1:], lanes[0])
+        bits = [row[:, None] * (ranges >> i & 1) for i, row in enumerate(self._of_range)]
+        return sum(bits[1:], bits[0])
 
-    def cells_of(self, words: Tensor, size_range: int) -> Tensor:
+    def cells_of(self, words: Tensor, area_range: int) -> Tensor:
         """(n, words) -> (n, cells) int16."""
-        first = size_range * self.cells
+        first = area_range * self.cells
         cells = words.flatten().view(torch.int16).view(-1, 4 * self.words)
         return cells[:, first : first + self.cells].contiguous()
 
@@ -53,19 +56,24 @@ class Lanes:
         rows = cells.T if self.cells == 1 else take(cells.T, self._cell_of)
         return (rows >> self._bit_of).bitwise_and_(1)
 
+    def at_operating_iou(self, words: Tensor) -> Tensor:
+        """(n, words) -> (n,) bool: the bit for all areas at the IoU of precision and recall."""
+        word, bit = divmod(self.rules.operating_index, 64)
+        return (words[:, word] >> bit).bitwise_and_(1).bool()
+
 
 @lru_cache(maxsize=32)
-def lanes_for(rules: Protocol, device: torch.device) -> Lanes:
-    return Lanes(rules, device)
+def threshold_bits(rules: EvalProtocol, device: torch.device) -> ThresholdBits:
+    return ThresholdBits(rules, device)
 
 
-def area_ranges(area: Tensor, rules: Protocol) -> Tensor:
-    """(n,) with bit i set where the area is within size range i, both ends included."""
+def area_ranges(area: Tensor, rules: EvalProtocol) -> Tensor:
+    """(n,) with bit i set where the area is within range i, both ends included."""
     bounds = rules.area_bounds
     bits = torch.zeros_like(area, dtype=torch.uint8 if len(bounds) <= 8 else torch.int64)
     for i, (low, high) in enumerate(bounds):
-        inside = exceeds(area, high).logical_not_()
+        inside = (area > high).logical_not_()  # NaN is within the range of all areas
         if low > 0:
-            inside &= exceeds(area, math.nextafter(low, 0))
+            inside &= area >= low
         bits.add_(inside.view(torch.uint8), alpha=1 << i)
     return bits

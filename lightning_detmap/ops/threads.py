@@ -1,54 +1,54 @@
-"""Where and how the engine runs: its device, torch's modes, and CPU threads."""
+"""How the arithmetic runs: torch's modes, and CPU threads."""
 
 import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
+from threadpoolctl import ThreadpoolController
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _MOST_THREADS = 4  # more would queue for the interpreter
 _WORTH_A_THREAD = 1 << 15  # boxes, or work that takes as long
-_users = threading.local()
-
-
-@cache
-def working_device(device: torch.device) -> torch.device:
-    """`device`, or the CPU if it has no float64."""
-    if device.type in ("cpu", "cuda"):  # a probe could fail for lack of memory
-        return device
-    try:
-        torch.zeros(1, dtype=torch.float64, device=device)
-    except (TypeError, RuntimeError):
-        return torch.device("cpu")
-    return device
+_caller = threading.local()
 
 
 @contextmanager
 def engine_mode(device: torch.device) -> Iterator[None]:
-    """No autograd, autocast or torch thread pool. The user's settings are put back after."""
+    """No autograd, autocast or torch thread pool, for the calling thread alone."""
+    if getattr(_caller, "threads", None):  # already within
+        yield
+        return
     # That pool waits for its slowest thread at every operation, and training keeps cores busy.
-    threads, outer = torch.get_num_threads(), getattr(_users, "threads", None)
-    _users.threads = outer or threads
-    torch.set_num_threads(1)
+    # `torch.set_num_threads` would also limit every thread that first uses torch meanwhile.
+    _caller.threads = torch.get_num_threads()
+    limits = [(runtime, runtime.get_num_threads()) for runtime in _openmp_runtimes()]
     try:
+        for runtime, _ in limits:
+            runtime.set_num_threads(1)
         with torch.inference_mode(), torch.autocast(device.type, enabled=False):
             yield
     finally:
-        torch.set_num_threads(threads)
-        _users.threads = outer
+        for runtime, threads in limits:
+            runtime.set_num_threads(threads)
+        _caller.threads = None
+
+
+@cache
+def _openmp_runtimes() -> list[Any]:
+    return ThreadpoolController().select(user_api="openmp").lib_controllers
 
 
 def thread_count(device: torch.device, work: int) -> int:
     """No more than the user lets torch have."""
-    allowed = getattr(_users, "threads", None) or torch.get_num_threads()
+    allowed = getattr(_caller, "threads", None) or torch.get_num_threads()
     return (
         max(1, min(allowed, _MOST_THREADS, work // _WORTH_A_THREAD)) if device.type == "cpu" else 1
     )
@@ -71,15 +71,16 @@ def in_parallel(
     turns = itertools.count()
 
     def take_turns() -> None:
-        with torch.inference_mode():
+        with engine_mode(device):
             while (index := next(turns)) < len(items):
                 results[index] = function(items[index])
 
-    # A new thread takes torch's thread count as it is now. This one works too: if it slept, the
-    # helpers would start on its core.
-    with engine_mode(device):
-        helpers = [_helpers(os.getpid()).submit(take_turns) for _ in range(threads - 1)]
+    # This thread works too: if it slept, the helpers would start on its core.
+    helpers = [_helpers(os.getpid()).submit(take_turns) for _ in range(threads - 1)]
+    try:
         take_turns()
-        for helper in helpers:
-            helper.result()
+    finally:
+        wait(helpers)  # so that none is at work when the caller goes on to fork
+    for helper in helpers:
+        helper.result()
     return [results[index] for index in range(len(items))]

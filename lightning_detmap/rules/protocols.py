@@ -7,6 +7,8 @@ from typing import Literal
 import numpy as np
 import torch
 
+ProtocolName = Literal["coco", "yolov5", "yolov9", "yolov5-4.0", "ultralytics", "voc07", "voc12"]
+
 
 def _grid(first: float, last: float, points: int) -> tuple[float, ...]:
     # The originals use NumPy's values; torch.linspace differs in the last bit, and so would AP.
@@ -14,7 +16,7 @@ def _grid(first: float, last: float, points: int) -> tuple[float, ...]:
 
 
 @dataclass(frozen=True)
-class Protocol:
+class EvalProtocol:
     """The defaults are pycocotools' rules."""
 
     name: str = "coco"
@@ -29,7 +31,7 @@ class Protocol:
         ("medium", 32**2, 96**2),
         ("large", 96**2, 1e10),
     )
-    flag_key: str | None = "iscrowd"  # marks uncounted targets that absorb any number of detections
+    flag_key: str | None = "iscrowd"  # marks ignored targets that absorb any number of detections
 
     # Overlap
     dtype: torch.dtype = torch.float64
@@ -58,7 +60,7 @@ class Protocol:
 
     @property
     def area_bounds(self) -> list[tuple[float, float]]:
-        """The range of all sizes, then the named ranges."""
+        """The range of all areas, then the named ranges."""
         return [self.area_limits, *((low, high) for _, low, high in self.area_ranges)]
 
     @property
@@ -67,9 +69,9 @@ class Protocol:
         return int(np.abs(np.array(self.iou_thresholds) - 0.5).argmin())
 
 
-COCO = Protocol()
+COCO = EvalProtocol()
 
-_PLAIN = Protocol(
+_PLAIN = EvalProtocol(
     caps=(),
     area_limits=(-math.inf, math.inf),
     area_ranges=(),
@@ -111,7 +113,7 @@ PRESETS = {
 CONFUSION_CONFIDENCE = 0.25
 
 
-def confusion_rules(protocol: Protocol) -> Protocol:
+def confusion_rules(protocol: EvalProtocol) -> EvalProtocol:
     """The confusion matrix has its own matching, and keeps the protocol's flagged targets."""
     return replace(
         _PLAIN,

@@ -1,51 +1,56 @@
-"""The scalar results: their names, how each averages the per-class figures, and fitness."""
+"""The table of scalar scores, and fitness. For every one of them, higher is better."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Real
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from lightning_detmap.rules.protocols import COCO, Protocol
+from lightning_detmap.rules.protocols import COCO, EvalProtocol
 
 DEFAULT_FITNESS = {"map_50": 0.1, "map": 0.9}
 OPERATING_SCORES = ("precision", "recall", "f1")
 
 
-class Source(NamedTuple):
-    """A score is the mean of `figure[row, thresholds]` over the classes where it is defined."""
+class ScoreSpec(NamedTuple):
+    """A score is the mean of `quantity[row, thresholds]` over the classes that define it."""
 
-    figure: str
-    row: int = 0
+    quantity: Literal["ap", "recall", "capped_recall"]
+    row: int = 0  # the area range, or the cap
     thresholds: slice = slice(None)
 
 
-def score_sources(rules: Protocol) -> dict[str, Source | None]:
+def score_table(rules: EvalProtocol) -> dict[str, ScoreSpec | None]:
     """torchmetrics' result keys, in its order. None where these rules don't define the score."""
 
-    def at(threshold: float) -> Source | None:
-        found = np.flatnonzero(np.isclose(rules.iou_thresholds, threshold, rtol=0, atol=1e-6))
-        return Source("ap", 0, slice(found[0], found[0] + 1)) if len(found) else None
+    def at(threshold: float) -> ScoreSpec | None:
+        near = [i for i, one in enumerate(rules.iou_thresholds) if abs(one - threshold) <= 1e-6]
+        return ScoreSpec("ap", 0, slice(near[0], near[0] + 1)) if near else None
 
-    named = rules if rules.caps else COCO
-    sizes = list(enumerate((name for name, _, _ in named.area_ranges), start=1))
-    coco_only = {
-        **{f"map_{name}": Source("ap", row) for row, name in sizes},
-        **{f"mar_{cap}": Source("capped_recall", row) for row, cap in enumerate(named.caps)},
-        **{f"mar_{name}": Source("recall", row) for row, name in sizes},
+    overall = {"map": ScoreSpec("ap"), "map_50": at(0.5), "map_75": at(0.75)}
+    # `compute()` has torchmetrics' keys also under a protocol without caps or area ranges.
+    return overall | (_by_area_and_cap(rules) or dict.fromkeys(_by_area_and_cap(COCO)))
+
+
+def _by_area_and_cap(rules: EvalProtocol) -> dict[str, ScoreSpec]:
+    ranges = list(enumerate((name for name, _, _ in rules.area_ranges), start=1))
+    return {
+        **{f"map_{name}": ScoreSpec("ap", row) for row, name in ranges},
+        **{f"mar_{cap}": ScoreSpec("capped_recall", row) for row, cap in enumerate(rules.caps)},
+        **{f"mar_{name}": ScoreSpec("recall", row) for row, name in ranges},
     }
-    everywhere = {"map": Source("ap"), "map_50": at(0.5), "map_75": at(0.75)}
-    return everywhere | (coco_only if rules.caps else dict.fromkeys(coco_only))
 
 
-def defined_scores(rules: Protocol) -> list[str]:
-    return [*(name for name, source in score_sources(rules).items() if source), *OPERATING_SCORES]
+def defined_scores(every_rules: Iterable[EvalProtocol]) -> list[str]:
+    """The names that all of these rules define."""
+    first, *others = map(score_table, every_rules)
+    shared = [name for name, spec in first.items() if spec and all(t.get(name) for t in others)]
+    return [*shared, *OPERATING_SCORES]
 
 
-def check_fitness_weights(weights: Mapping[str, float], rules: Protocol) -> dict[str, float]:
+def check_fitness_weights(weights: Mapping[str, float], known: list[str]) -> dict[str, float]:
     """The weights that are not zero."""
-    known = defined_scores(rules)
     if not isinstance(weights, Mapping):
         raise ValueError(f"Expected `fitness_weights` like {DEFAULT_FITNESS}, but got {weights!r}")
     for name, weight in weights.items():

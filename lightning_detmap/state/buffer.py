@@ -1,4 +1,4 @@
-"""An epoch's state: the records so far, and the batches that wait to be matched."""
+"""An epoch's state: the match records so far, and the batches that wait to be matched."""
 
 from functools import partial
 
@@ -6,38 +6,39 @@ import torch
 
 from lightning_detmap.inputs.batch import Batch
 from lightning_detmap.matching.batches import match_batches
-from lightning_detmap.ops.threads import engine_mode, in_parallel, thread_count, working_device
+from lightning_detmap.ops.devices import working_device
+from lightning_detmap.ops.threads import engine_mode, in_parallel, thread_count
 from lightning_detmap.rules.settings import Settings
-from lightning_detmap.state.records import Records, join_records
+from lightning_detmap.state.records import MatchRecords, join_records
 
 # Matching is hundreds of small operations and some waits for the device, so it runs rarely.
-MATCH_AT_WEIGHT = 1 << 19
+MATCH_AT_COST = 1 << 19
 _CPU = torch.device("cpu")
 
 
-class Tally:
+class MatchBuffer:
     def __init__(self, settings: Settings, keep_on_cpu: bool = False) -> None:
         self.settings = settings
         self.keep_on_cpu = keep_on_cpu
-        self._matched: list[Records] = []
+        self._matched: list[MatchRecords] = []
         self._waiting: list[Batch] = []
-        self._weight = 0
+        self._cost = 0
 
     def add_batch(self, batch: Batch) -> None:
         self._waiting.append(batch)
-        self._weight += batch.weight
-        if self._weight >= MATCH_AT_WEIGHT:
+        self._cost += batch.cost
+        if self._cost >= MATCH_AT_COST:
             self._match_waiting()
 
-    def add_records(self, records: Records) -> None:
+    def add_records(self, records: MatchRecords) -> None:
         self._match_waiting()
         self._keep(records)
 
-    def records(self, device: torch.device | None = None) -> Records:
+    def records(self, device: torch.device | None = None) -> MatchRecords:
         """Everything so far, in order of arrival. It stays on `device`, if one is given."""
         self._match_waiting()
         parts = self._matched or [match_batches([], self.settings, _CPU)]
-        home = max(parts, key=lambda part: part.detections.scores.shape[0]).device
+        home = max(parts, key=lambda part: part.detections.labels.shape[0]).device
         device = _CPU if self.keep_on_cpu else working_device(device or home)
         with engine_mode(device):
             self._matched = [join_records(parts, device)]
@@ -46,13 +47,13 @@ class Tally:
     def _match_waiting(self) -> None:
         if self._waiting:
             # An image without detections often comes as empty CPU tensors, so go by the fullest.
-            device = max(self._waiting, key=lambda batch: sum(batch.preds.counts)).device
-            size = -(-len(self._waiting) // thread_count(device, self._weight))
+            device = max(self._waiting, key=lambda batch: sum(batch.detections.counts)).device
+            size = -(-len(self._waiting) // thread_count(device, self._cost))
             shares = [self._waiting[i : i + size] for i in range(0, len(self._waiting), size)]
             match = partial(match_batches, settings=self.settings, device=device)
-            for records in in_parallel(match, shares, device, self._weight):
+            for records in in_parallel(match, shares, device, self._cost):
                 self._keep(records)
-            self._waiting, self._weight = [], 0
+            self._waiting, self._cost = [], 0
 
-    def _keep(self, records: Records) -> None:
+    def _keep(self, records: MatchRecords) -> None:
         self._matched.append(join_records([records], _CPU) if self.keep_on_cpu else records)

@@ -1,4 +1,4 @@
-"""Brings every rank's bytes to every rank, in two collectives."""
+"""Brings every rank's match records to every rank, in two collectives."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,24 +7,30 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_detmap.ops.indexing import positions
 from lightning_detmap.ops.threads import engine_mode
 from lightning_detmap.rules.settings import Settings
-from lightning_detmap.state.records import Records, interleave_records
+from lightning_detmap.state.records import MatchRecords, join_records
 from lightning_detmap.state.schema import pack_records, unpack_records
 
 
 def gather_records(
-    records: Records,
+    records: MatchRecords,
     settings: Settings,
     gather: Callable | None = None,
     group: Any = None,
     stay: bool = False,
-) -> Records:
-    """Every rank's records. Unless they are to `stay`, they go to the backend's device."""
+) -> MatchRecords:
+    """Each rank's first image, then each one's second: the order in which a sampler dealt them.
+
+    Unless they are to `stay` on their device, they end on that of the backend.
+    """
     parts = (gather or gather_bytes)(pack_records(records, settings), group=group)
     device = records.device if stay or parts[0].is_cpu else parts[0].device
     with engine_mode(device):
-        return interleave_records([unpack_records(part, settings) for part in parts], device)
+        by_rank = [unpack_records(part, settings) for part in parts]
+        arrival = torch.cat([positions(one.images.ids).to(device) for one in by_rank])
+        return join_records(by_rank, device).select_images(arrival.argsort(stable=True))
 
 
 def gather_bytes(data: Tensor, group: Any = None) -> list[Tensor]:

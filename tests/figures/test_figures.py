@@ -1,6 +1,7 @@
 import gc
 import io
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -25,6 +26,7 @@ from lightning_detmap.callbacks.loaders.outputs import StepOutput
 from lightning_detmap.callbacks.logging import figures as logged_figures
 from lightning_detmap.callbacks.logging.gallery import Gallery
 from lightning_detmap.figures.canvas import render
+from lightning_detmap.figures.data import PlotData
 from tests.scenes import add_masks, pred, random_images, target
 from tests.training import Peaked, Replay, events, fit, loader, make_trainer, train_loader
 
@@ -79,6 +81,27 @@ def test_empty_reports_can_be_drawn(draw, images):
     assert draw(mean_ap(*images, confusion_matrix=True))._repr_png_().startswith(b"\x89PNG")
 
 
+def test_the_curves_are_drawn_where_the_numbers_say():
+    """Of four targets it finds one, errs once, then finds a second."""
+    boxes = [[20 * i, 0, 20 * i + 10, 10] for i in range(5)]
+    report = mean_ap([pred([boxes[0], boxes[4], boxes[1]], [0.9, 0.6, 0.3])], [target(boxes[:4])])
+    recall = np.linspace(0, 1, 101)
+    precision = np.select([recall <= 0.25, recall <= 0.5], [1, 2 / 3], 0)
+    for axes in figures.pr_curve(report).axes:
+        for line in axes.lines:
+            np.testing.assert_allclose(line.get_xydata(), np.column_stack([recall, precision]))
+    lines = {line.get_label().split()[0]: line for line in figures.f1_curve(report).axes[0].lines}
+    at = [0.2, 0.5, 0.8]
+    expected = {
+        "Precision": [2 / 3, 1 / 2, 1],
+        "Recall": [0.5, 0.25, 0.25],
+        "F1": [4 / 7, 1 / 3, 0.4],
+    }
+    for name, values in expected.items():
+        np.testing.assert_allclose(np.interp(at, *lines[name].get_data()), values)
+    assert lines["Threshold"].get_xdata()[0] == pytest.approx(0.3)
+
+
 def test_tensorboard_text_and_interactive_curves(tmp_path):
     logged, report = events(validate(tmp_path).log_dir), mean_ap(*IMAGES, class_names=NAMES)
     assert {f"val_ap/{name}" for name in report.names} <= {*logged.Tags()["scalars"]}
@@ -129,13 +152,21 @@ def test_the_gallery_keeps_and_marks_the_first_images(images, iou_type):
     truth = add_masks([target([boxes[i] for i in (0, 2, 3)], iscrowd=[0, 0, 1])])
     gallery = Gallery(MeanAP(iou_type=iou_type).settings)
     gallery.offer(StepOutput(found * 6, truth * 6, [9, 2, 7, 0, 1, 3], images))
-    marked = gallery.marked(iou_type, confidence=0.5)
-    assert [image.title for image in marked] == [f"Image {i}" for i in range(4)]
-    _, pixels, marks = marked[0]
+    drawn = gallery.drawn(iou_type, confidence=0.5)
+    assert [image.title for image in drawn] == [f"Image {i}" for i in range(4)]
+    _, pixels, objects = drawn[0]
     np.testing.assert_allclose(pixels[0, [0, 240, -1], 1], [0, 128, 255], atol=3)
-    size = np.array([60, 40] * 2 if iou_type == "bbox" else [180, 150] * 2)
-    for kind, index in {"hits": 0, "found": 0, "false_positives": 1, "misses": 2}.items():
-        np.testing.assert_allclose(marks[kind].boxes * size, [boxes[index]], atol=1e-4)
+    outcomes = {
+        "true_positives": 0,
+        "matched_targets": 0,
+        "false_positives": 1,
+        "missed_targets": 2,
+    }
+    for outcome, index in outcomes.items():
+        [((paths, region), _, _)] = objects[outcome]
+        points = paths[0] * [60, 40] if paths else np.argwhere(region)[:, ::-1]
+        bounds = [*points.min(0), *(points.max(0) + (not paths))]
+        np.testing.assert_allclose(bounds, boxes[index], atol=1e-4)
 
 
 def test_images_are_drawn_and_nothing_is_left_running(tmp_path):
@@ -162,12 +193,11 @@ def test_figures_are_freed():
     assert not any(reference() for reference in references)
 
 
-def test_the_drawing_process_does_not_import_torch():
-    code = "import sys, lightning_detmap.figures.worker, lightning_detmap.figures.images;"
-    assert (
-        subprocess.run([sys.executable, "-c", code + "exit('torch' in sys.modules)"]).returncode
-        == 0
-    )
+def test_the_drawing_process_draws_without_torch():
+    job = partial(figures.pr_curve, PlotData.of(mean_ap(*IMAGES, confusion_matrix=True)))
+    code = "import sys, pickle, lightning_detmap.figures.worker, lightning_detmap.figures.images;"
+    code += "pickle.load(sys.stdin.buffer)(); exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], input=pickle.dumps(job)).returncode == 0
 
 
 @pytest.mark.parametrize("broken", [partial(divmod, 1, 0), partial(os._exit, 1)])

@@ -6,10 +6,13 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 from torchvision import tv_tensors
 from torchvision.ops import box_convert
 
 from lightning_detmap import MeanAP, mean_ap
+from lightning_detmap.ops.devices import working_device
+from tests import simulated_device
 from tests.scenes import add_masks, assert_close, convert, fed, pred, random_images, target
 
 BOX = [0, 0, 10, 10]
@@ -142,38 +145,31 @@ def test_every_tensor_is_made_on_the_inputs_device(protocol, device):
         assert_close(metric.report().ar, expected.ar)
 
 
-def test_a_device_without_float64_hands_over_to_the_cpu(monkeypatch):
-    from lightning_detmap.ops.threads import working_device
+def test_a_device_without_float64_hands_over_to_the_cpu():
+    """As Apple's MPS does, the device refuses any float64 result."""
 
-    def zeros(*args, **kwargs):
-        raise TypeError("Cannot convert a MPS Tensor to float64 dtype")
+    class RefusesFloat64(list):
+        def append(self, call):
+            if any(
+                getattr(one, "dtype", None) == torch.float64 for one in tree_leaves(call.result)
+            ):
+                raise TypeError("Cannot convert a MPS Tensor to float64 dtype")
 
-    assert working_device.__wrapped__(torch.device("meta")).type == "meta"
-    monkeypatch.setattr(torch, "zeros", zeros)
-    assert working_device.__wrapped__(torch.device("mps")).type == "cpu"
+    images = random_images(0, flags=False)
+    working_device.cache_clear()
+    with simulated_device.recording(RefusesFloat64()):
+        metric = fed(*images, device="sim")
+        assert metric.report().to_dict() == mean_ap(*images).to_dict()
+    working_device.cache_clear()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("compute_on_cpu", [False, True])
-def test_targets_on_another_device(compute_on_cpu):
+def test_targets_on_another_device(compute_on_cpu, device):
     preds, targets = random_images(7)
     metric = MeanAP(compute_on_cpu=compute_on_cpu)
-    metric.update(convert(preds, torch.Tensor.cuda), targets)
-    assert metric.metric_state["records"].is_cpu == compute_on_cpu
+    metric.update(convert(preds, lambda x: x.to(device)), targets)
+    assert metric.metric_state["records"].device.type == ("cpu" if compute_on_cpu else device)
     assert_close(metric.report().ap, mean_ap(preds, targets).ap)
-
-
-def test_threads_change_nothing(monkeypatch):
-    images, options = [add_masks(s) for s in random_images(3, images=12)], {"iou_type": "segm"}
-    expected = everything(*images, **options)
-    monkeypatch.setattr("lightning_detmap.ops.threads._WORTH_A_THREAD", 1)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(3)
-    try:
-        assert everything(*images, **options) == expected
-        assert torch.get_num_threads() == 3
-    finally:
-        torch.set_num_threads(threads)
 
 
 def test_zero_size_targets_count():

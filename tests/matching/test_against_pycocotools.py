@@ -12,20 +12,18 @@ pytestmark = pytest.mark.filterwarnings("ignore:Mean of empty slice")
 
 def assert_equals_pycocotools(preds, targets, device="cpu", box_format="xyxy", **options):
     metric = fed(preds, targets, device=device, box_format=box_format, **options)
-    rules = metric.settings.protocol
-    sizes = [name for name, _, _ in rules.area_ranges]
-    precision, recall = oracles.pycocotools(
-        preds,
-        targets,
-        box_format,
-        maxDets=list(rules.caps),
-        iouThrs=np.array(options.get("iou_thresholds", oracles.THRESHOLDS)),
-        **({"areaRng": rules.area_bounds} if "area_ranges" in options else {}),
-    )
+    caps = sorted(options.get("max_detection_thresholds", [1, 10, 100]))
+    sizes, params = ["small", "medium", "large"], {}
+    if "area_ranges" in options:
+        sizes = list(options["area_ranges"])
+        params["areaRng"] = [(0, 1e10), *options["area_ranges"].values()]
+    if "iou_thresholds" in options:
+        params["iouThrs"] = np.array(options["iou_thresholds"])
+    precision, recall = oracles.pycocotools(preds, targets, box_format, maxDets=caps, **params)
     expected = {"map": precision[..., 0, -1]}
     if "iou_thresholds" not in options:
         expected |= {"map_50": precision[0, ..., 0, -1], "map_75": precision[5, ..., 0, -1]}
-    for i, cap in enumerate(rules.caps):
+    for i, cap in enumerate(caps):
         expected[f"mar_{cap}"] = recall[..., 0, i]
     for i, size in enumerate(sizes, start=1):
         expected |= {f"map_{size}": precision[..., i, -1], f"mar_{size}": recall[..., i, -1]}
@@ -47,8 +45,8 @@ def test_random_scenes(seed, device):
 @pytest.mark.parametrize("canvas", [2, 30])
 def test_dense_scenes_in_small_slices(thresholds, canvas, device, monkeypatch):
     monkeypatch.setattr(pairs, "_PAIRS_AT_ONCE", 500)
-    monkeypatch.setattr(greedy, "_SHORT_QUEUE", 8)
-    monkeypatch.setattr(buffer, "MATCH_AT_WEIGHT", 200)
+    monkeypatch.setattr(greedy, "_FEW_PAIRS", 8)
+    monkeypatch.setattr(buffer, "MATCH_AT_COST", 200)
     images = random_images(canvas, images=5, labels=[5], most=45, canvas=canvas)
     options = {} if thresholds is None else {"iou_thresholds": thresholds}
     assert_equals_pycocotools(*images, device, **options)

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_detmap import MeanAP, mean_ap
+from tests import simulated_device
 from tests.scenes import add_masks, convert, random_images
 
 # These make the host wait for the device: they return a value, or a size that depends on values.
@@ -18,7 +19,7 @@ READS = (
     "bincount",
     "repeat_interleave",
     "equal",
-    "tolist",
+    "_copy_from",
 )
 
 
@@ -34,6 +35,9 @@ class Tab(TorchDispatchMode):
         self.largest, self.elements = max([self.largest, *sizes]), self.elements + sum(sizes)
         return result
 
+    def append(self, call):
+        self.calls[call.op.__name__] += 1
+
     @property
     def operations(self):
         return self.calls.total()
@@ -43,27 +47,19 @@ class Tab(TorchDispatchMode):
         return sum(n for name, n in self.calls.items() if any(read in name for read in READS))
 
 
-@pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    def counted(tensor, original=torch.Tensor.tolist):
-        tensor.new_zeros(()).item()
-        return original(tensor)
-
-    monkeypatch.setattr("lightning_detmap.ops.indexing.numpy_can_read", lambda _: False)
-    monkeypatch.setattr(torch.Tensor, "tolist", counted)
-
-
 def tabs(preds, targets):
-    mean_ap(preds, targets)  # fills the caches
+    """The operations of `update` and of `compute`, on the simulated device."""
+    images = [convert(side, lambda x: x.to("sim")) for side in (preds, targets)]
+    mean_ap(*images).summary()  # fills the caches
     metric = MeanAP()
-    with Tab() as update:
-        metric.update(preds, targets, sample_ids=range(len(preds)))
-    with Tab() as compute:
+    update, compute = Tab(), Tab()
+    with simulated_device.recording(update):
+        metric.update(*images, sample_ids=range(len(preds)))
+    with simulated_device.recording(compute):
         metric.compute()
     return update, compute
 
 
-@pytest.mark.usefixtures("as_on_a_gpu")
 def test_operations_do_not_grow_with_images_or_classes():
     preds, targets = random_images(0)
     small = tabs(preds, targets)
@@ -75,11 +71,10 @@ def test_operations_do_not_grow_with_images_or_classes():
         for few, many in zip(small, tabs(*copies), strict=True):
             assert many.operations <= few.operations + 10
             assert many.reads <= few.reads + 1
-    assert small[0].operations <= 10
+    assert small[0].operations <= 14
     assert small[0].reads == 0 < small[1].reads
 
 
-@pytest.mark.usefixtures("as_on_a_gpu")
 def test_an_update_never_reads_from_the_device():
     """Meta tensors have no values, so any read raises."""
     images = [convert(add_masks(side), lambda x: x.to("meta")) for side in random_images(0)]
@@ -132,7 +127,7 @@ def test_a_huge_image_needs_no_huge_tensor(options):
     truth = torch.cat([corner, corner + 40], 1)
     with Tab() as tab:
         report = mean_ap(*one_image(truth.repeat(6, 1), truth), confusion_matrix=True, **options)
-    assert report.recall == 1
+        assert report.to_dict()["scores"]["recall"] == 1
     assert tab.largest < 1_000_000
 
 
@@ -144,7 +139,7 @@ def test_work_on_a_chain_grows_about_linearly():
             report = mean_ap(
                 *one_image(truth + torch.tensor([1, 0, 1, 0]), truth), protocol="ultralytics"
             )
-        assert report.recall == 1
+            assert report.recall == 1
         return tab.elements
 
     assert work(1200) < 3 * work(600)

@@ -1,5 +1,6 @@
 """Files that releases wrote. Never regenerate them: add new ones beside them."""
 
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 
 from lightning_detmap import MeanAP, MeanAPCallback, read_record
 from lightning_detmap.state import schema
+from lightning_detmap.state.migrations import MIGRATIONS
+from lightning_detmap.state.records import MatchRecords
 from tests.scenes import add_masks, fed, random_images
 from tests.training import Peaked, fit, make_trainer, train_loader, weight_in
 
@@ -44,3 +47,10 @@ def test_a_version_1_run_notices_other_data(tmp_path):
     with pytest.warns(UserWarning, match="validation data has changed"):
         trainer.fit(model, train_loader(), train_loader(2), ckpt_path=STORED / "checkpoint-1.ckpt")
     assert weight_in(callback.best_model_path) == 6
+
+
+def test_the_schema_lists_every_column():
+    assert list(schema.SCHEMA) == [field.name for field in fields(MatchRecords)]
+    for table in schema.SCHEMA.values():
+        assert ("counts", *table.columns) == tuple(field.name for field in fields(table.kind))
+    assert list(MIGRATIONS) == list(range(1, schema.STATE_VERSION))

@@ -57,6 +57,12 @@ class EvaluationEpoch:
         if sum(loader.skipped for loader in self.loaders) == batches > enough:
             raise unreadable("predictions", None, self._step)
 
+    def free_device(self) -> None:
+        """The reports outlive the epoch, and training needs the memory."""
+        for loader in self.loaders:
+            for report in loader.reports.values():
+                report.free_device()
+
 
 def _raise_first(failures: Sequence[str | None]) -> None:
     if first := next(filter(None, failures), None):

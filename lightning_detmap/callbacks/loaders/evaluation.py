@@ -9,7 +9,7 @@ from lightning_detmap.callbacks.loaders.identity import Identities, identify
 from lightning_detmap.callbacks.loaders.outputs import StepOutput
 from lightning_detmap.callbacks.loaders.tracking import ImageSource, LoadedSamples, LoaderTracker
 from lightning_detmap.callbacks.logging.gallery import Gallery
-from lightning_detmap.callbacks.logging.hints import BoxSample, sample_boxes
+from lightning_detmap.callbacks.logging.hints import CoordinateSample, sample_coordinates
 from lightning_detmap.callbacks.logging.keys import LoaderKeys
 from lightning_detmap.evaluator import Evaluator
 from lightning_detmap.report import Report
@@ -33,7 +33,7 @@ class LoaderEvaluation:
     ) -> None:
         self.keys, self._evaluator, self._tracker = keys, evaluator, tracker
         self.gallery = Gallery(evaluator.settings) if drawn else None
-        self.box_sample: BoxSample | None = None
+        self.coordinates: CoordinateSample | None = None
         self._sources: list[ImageSource] = []
         # This rank's counts until `finish`, and then those of all ranks.
         self.batches = self.skipped = self.images = self.unknown = 0
@@ -55,7 +55,7 @@ class LoaderEvaluation:
             self.unknown += 0 if sources else count
             if sources and all(isinstance(one.sample, int) and not one.part for one in sources):
                 step = step._replace(sample_ids=[int(one.sample) for one in sources])
-        self.box_sample = self.box_sample or sample_boxes(step, self._evaluator.settings)
+        self.coordinates = self.coordinates or sample_coordinates(step, self._evaluator.settings)
         if self.gallery:
             with optional_work("keep images to draw"):
                 self.gallery.offer(step)
@@ -84,15 +84,11 @@ class LoaderEvaluation:
                 records = records.with_ids(self.identities.ids[rank])
         if len(shares) > 1:
             records = gather_records(records, self._evaluator.settings)
-        results = self._evaluator.results(records)
         if self.keys.settings.protocol.operating_point == "fixed":  # no data chooses that one
             confidences = {}
-        self.reports = {
-            iou_type: results.report(iou_type, class_names, confidences.get(iou_type))
-            for iou_type in self._evaluator.settings.iou_types
-        }
+        self.reports = self._evaluator.holding(records).reports(class_names, confidences)
         self.has_given_confidence = bool(confidences)
-        self._evaluator.reset()
+        self._evaluator = self._evaluator.holding(None)
         self._tracker, self._sources = None, []
 
     @property
@@ -101,7 +97,7 @@ class LoaderEvaluation:
 
     def scores(self) -> dict[str, float]:
         """By name, without the group. NaN for undefined."""
-        prefix = self._evaluator.settings.prefix
+        prefix = self._evaluator.settings.type_prefix
         return {"fitness": self.fitness} | {
             prefix(iou_type) + name: value
             for iou_type, report in self.reports.items()

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeGuard
 
-from lightning_detmap.inputs.mending import Images
-from lightning_detmap.inputs.reader import SampleIds
+from lightning_detmap.inputs.fields import Annotations
+from lightning_detmap.inputs.sample_ids import SampleIds
 
 _HOW = """Return one of these from `{step}`:
     return {{"preds": preds, "targets": targets}}
@@ -17,8 +17,8 @@ _IMAGE_KEYS = ("images", "image", "img", "pixel_values")
 
 
 class StepOutput(NamedTuple):
-    preds: Images
-    targets: Images
+    preds: Annotations
+    targets: Annotations
     sample_ids: SampleIds | None
     images: Any  # as the user has them, or None
 
@@ -69,7 +69,7 @@ def _is_pair(value: Any) -> bool:
     return isinstance(value, list | tuple) and len(value) == 2
 
 
-def _is_per_image(value: Any) -> TypeGuard[Images]:
+def _is_per_image(value: Any) -> TypeGuard[Annotations]:
     return isinstance(value, list | tuple) and (not value or isinstance(value[0], Mapping))
 
 

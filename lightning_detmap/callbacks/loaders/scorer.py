@@ -22,12 +22,12 @@ class Scorer:
         if not isinstance(metric, MeanAP):
             raise ValueError(f"Expected `metric` to be a MeanAP, but got {metric!r:.80}")
         rules = metric.settings.protocol
-        if metric.fitness_weights.keys() - {*defined_scores(rules)}:
+        if metric.fitness_weights.keys() - {*defined_scores(metric.settings.rules.values())}:
             raise ValueError(
                 "The default fitness needs 0.5 among `iou_thresholds`: add it, or give the metric "
                 "`fitness_weights={'map': 1}`"
             )
-        if metric.has_default_caps and rules.caps:
+        if rules.caps and metric.settings.given.isdisjoint({"caps", "uncap_dense"}):
             rules = replace(rules, uncap_dense=True)
         self.settings = replace(
             metric.settings,

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_detmap.inputs.class_names import encodable
+from lightning_detmap.ops.text import encodable
 from lightning_detmap.table import class_table
 
 

@@ -33,7 +33,7 @@ class Diagnostics:
             sentences = dict(_about_the_loader(loader, trainer, epoch.loop.is_limited(index)))
             sentences.update(_about_watchers(loader, trainer))
             for report in loader.reports.values():
-                sentences.update(hints(report, names, loader.box_sample, trainer.precision))
+                sentences.update(hints(report, names, loader.coordinates, trainer.precision))
             for topic, sentence in sentences.items():
                 self._warn_once(trainer, topic, sentence)
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 
 from matplotlib.figure import Figure
@@ -13,7 +12,8 @@ from lightning_detmap.callbacks.failures import optional_work
 from lightning_detmap.callbacks.loaders.evaluation import LoaderEvaluation
 from lightning_detmap.callbacks.logging import loggers, tensorboard
 from lightning_detmap.callbacks.logging.renderer import FigureRenderer
-from lightning_detmap.figures.images import marked_images
+from lightning_detmap.figures.data import PlotData
+from lightning_detmap.figures.images import drawn_images
 from lightning_detmap.rules.protocols import CONFUSION_CONFIDENCE
 
 
@@ -37,15 +37,15 @@ def log_figures(
 def _drawings(
     loader: LoaderEvaluation, iou_type: str
 ) -> Iterator[tuple[str, Callable[[], Figure]]]:
-    # The ranked detections are large, and would make the drawing process import torch.
-    report = replace(loader.reports[iou_type], _thresholding=None)  # type: ignore[arg-type]
+    report = PlotData.of(loader.reports[iou_type])
     for draw in (figures.pr_curve, figures.f1_curve, figures.ap_per_class):
         yield draw.__name__, partial(draw, report)
     if report.confusion_matrix:
         yield "confusion_matrix", partial(figures.confusion_matrix, report)
-    confidence = CONFUSION_CONFIDENCE if math.isnan(report.confidence) else report.confidence
+    chosen = report.operating_point.confidence
+    confidence = CONFUSION_CONFIDENCE if math.isnan(chosen) else chosen
     images = []
-    with optional_work("mark the images"):
-        images = loader.gallery.marked(iou_type, confidence) if loader.gallery else []
+    with optional_work("match the images to draw"):
+        images = loader.gallery.drawn(iou_type, confidence) if loader.gallery else []
     if images:
-        yield "images", partial(marked_images, report, images, confidence)
+        yield "images", partial(drawn_images, report, images, confidence)

@@ -1,5 +1,6 @@
 """Holds a few validation images, the same ones every epoch, until the threshold is known."""
 
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,22 +8,23 @@ import torch
 from torch import Tensor
 
 from lightning_detmap.callbacks.loaders.outputs import StepOutput
-from lightning_detmap.figures.images import PANEL_PIXELS, MarkedBoxes, MarkedImage
-from lightning_detmap.geometry.boxes import corners
-from lightning_detmap.geometry.masks import cut
-from lightning_detmap.inputs.batch import Batch, Objects
-from lightning_detmap.inputs.mending import as_tensor
-from lightning_detmap.inputs.reader import read_batch, read_ids
-from lightning_detmap.matching.outcomes import mark
+from lightning_detmap.figures.images import PANEL_PIXELS, DrawnImage, DrawnObject
+from lightning_detmap.inputs.batch import Batch
+from lightning_detmap.inputs.fields import SCORES, as_tensor
+from lightning_detmap.inputs.reader import read_batch
+from lightning_detmap.inputs.sample_ids import read_ids
+from lightning_detmap.matching.outcomes import match_outcomes
+from lightning_detmap.results import Outline
 from lightning_detmap.rules.settings import Settings
 
 _IMAGES = 4
 
 
-class _Sample(NamedTuple):
+class _KeptImage(NamedTuple):
     pixels: np.ndarray
     batch: Batch  # of this one image
-    outlines: dict[str, list[Tensor]]  # by IoU type: detections' and targets' (n, 4), 0 to 1
+    detections: dict[str, list[Outline]]  # by IoU type, in shares of the image's sides
+    targets: dict[str, list[Outline]]
 
 
 class Gallery:
@@ -30,7 +32,7 @@ class Gallery:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._samples: dict[int, _Sample] = {}
+        self._samples: dict[int, _KeptImage] = {}
         self._seen = 0
 
     def offer(self, step: StepOutput) -> None:
@@ -48,45 +50,44 @@ class Gallery:
             self._samples[number] = self._sample(image, step.preds[i], step.targets[i])
             self._samples = dict(sorted(self._samples.items())[:_IMAGES])
 
-    def marked(self, iou_type: str, confidence: float) -> list[MarkedImage]:
-        images = []
-        for number, (pixels, batch, outlines) in self._samples.items():
-            marks = {}
-            for kind, rows in mark(batch, self._settings, iou_type, confidence)._asdict().items():
-                is_target = kind in ("found", "misses")
-                objects = batch.targets if is_target else batch.preds
-                scores = None if objects.scores is None else objects.scores.cpu()[rows].numpy()
-                boxes, labels = outlines[iou_type][is_target][rows], objects.labels.cpu()[rows]
-                marks[kind] = MarkedBoxes(boxes.numpy(), labels.numpy(), scores)
-            images.append(MarkedImage(f"Image {number}", pixels, marks))
-        return images
+    def drawn(self, iou_type: str, confidence: float) -> list[DrawnImage]:
+        return [
+            DrawnImage(f"Image {number}", kept.pixels, self._objects(kept, iou_type, confidence))
+            for number, kept in self._samples.items()
+        ]
 
-    def _sample(self, image: Tensor, pred: Any, target: Any) -> _Sample:
-        batch = read_batch([pred], [target], None, self._settings)
-        outlines = {}
-        if "bbox" in self._settings.iou_types:
-            outlines["bbox"] = [
-                self._box_outlines(side, image) for side in (batch.preds, batch.targets)
-            ]
-        if "segm" in self._settings.iou_types:
-            outlines["segm"] = [_mask_outlines(as_tensor(side["masks"])) for side in (pred, target)]
-        return _Sample(_pixels(image), batch, outlines)
+    def _objects(
+        self, kept: _KeptImage, iou_type: str, confidence: float
+    ) -> dict[str, list[DrawnObject]]:
+        detections, targets = kept.batch.detections, kept.batch.targets
+        confidences = detections.columns[SCORES.key].tolist()
+        predicted = [
+            *map(DrawnObject, kept.detections[iou_type], detections.labels.tolist(), confidences)
+        ]
+        actual = [*map(DrawnObject, kept.targets[iou_type], targets.labels.tolist(), repeat(None))]
+        outcomes = match_outcomes(kept.batch, self._settings, iou_type, confidence)
+        return {
+            outcome: [(actual if outcome.endswith("targets") else predicted)[row] for row in rows]
+            for outcome, rows in outcomes._asdict().items()
+        }
 
-    def _box_outlines(self, objects: Objects, image: Tensor) -> Tensor:
-        assert objects.boxes is not None
-        boxes = corners(objects.boxes.cpu().float(), self._settings.box_format)
-        height, width = image.shape[1:]
-        return boxes / boxes.new_tensor([width, height] * 2) if (boxes > 2).any() else boxes
+    def _sample(self, image: Tensor, pred: Any, target: Any) -> _KeptImage:
+        batch, size = (
+            read_batch([pred], [target], None, self._settings),
+            (image.shape[2], image.shape[1]),
+        )
+        detections, targets = {}, {}
+        for kind, geometry in self._settings.geometries.items():
+            detections[kind] = _in_shares(geometry.outlines(pred, batch.detections, "preds"), size)
+            targets[kind] = _in_shares(geometry.outlines(target, batch.targets, "target"), size)
+        return _KeptImage(_pixels(image), batch, detections, targets)
 
 
-def _mask_outlines(masks: Tensor) -> Tensor:
-    if not masks.numel():
-        return torch.zeros(0, 4, device="cpu")
-    masks = cut(masks).reshape(-1, *masks.shape[-2:])
-    spans = [masks.any(axis).cpu().float() for axis in (1, 2)]
-    low = [span.argmax(1) / span.shape[1] for span in spans]
-    high = [1 - span.flip(1).argmax(1) / span.shape[1] for span in spans]
-    return torch.stack(low + high, dim=1)
+def _in_shares(outlines: list[Outline], size: tuple[float, float]) -> list[Outline]:
+    """From pixels of an image of this width and height, unless they are shares already."""
+    if not any((path > 2).any() for outline in outlines for path in outline.paths):
+        return outlines
+    return [one._replace(paths=[path / size for path in one.paths]) for one in outlines]
 
 
 def _channels_first(value: Any) -> Tensor | None:

@@ -5,14 +5,14 @@ An untrained model predicts nonsense too, so a hint needs evidence that chance d
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from lightning_detmap.callbacks.loaders.outputs import StepOutput
-from lightning_detmap.geometry.boxes import corners
-from lightning_detmap.inputs.mending import as_tensor
+from lightning_detmap.inputs.fields import SIDES, as_tensor
 from lightning_detmap.inputs.reader import read_batch
 from lightning_detmap.report import Report, bad_detections_warning
 from lightning_detmap.rules.settings import Settings
@@ -27,32 +27,35 @@ _ROUNDING = {
 }
 
 
-class BoxSample(NamedTuple):
-    """What one batch's boxes looked like."""
+class CoordinateSample(NamedTuple):
+    """What the coordinates of one batch looked like."""
 
-    pred_edges: np.ndarray  # right and bottom
+    pred_edges: np.ndarray  # (n, 2) right and bottom
     target_edges: np.ndarray
-    target_dtype: torch.dtype
+    target_dtypes: set[torch.dtype]
 
 
-def sample_boxes(step: StepOutput, settings: Settings) -> BoxSample | None:
-    """None until a batch has both predicted and target boxes."""
-    if "bbox" not in settings.iou_types:
+def sample_coordinates(step: StepOutput, settings: Settings) -> CoordinateSample | None:
+    """None until a batch has coordinates on both sides."""
+    geometry = next((one for one in settings.geometries.values() if one.has_coordinates), None)
+    if geometry is None:
         return None
-    batch = read_batch(step.preds, step.targets, None, replace(settings, iou_types=("bbox",)))
+    batch = read_batch(
+        step.preds, step.targets, None, replace(settings, iou_types=(geometry.iou_type,))
+    )
     edges = []
-    for objects in (batch.preds, batch.targets):
-        assert objects.boxes is not None
-        boxes = objects.boxes.cpu().double()[objects.labels.cpu() >= 0]  # without padding
-        if not boxes.numel():
-            return None
-        edges.append(corners(boxes, settings.box_format)[:, 2:].numpy())
+    for side, objects in zip(SIDES, (batch.detections, batch.targets), strict=True):
+        outlines = compress(geometry.outlines({}, objects, side), (objects.labels >= 0).tolist())
+        edges.append(np.array([np.concatenate(one.paths).max(0) for one in outlines if one.paths]))
+    if not all(map(len, edges)):
+        return None
     fullest = step.targets[int(np.argmax(batch.targets.counts))]
-    return BoxSample(edges[0], edges[1], as_tensor(fullest["boxes"]).dtype)
+    keys = [field.key for field in geometry.fields() if field.key in fullest]
+    return CoordinateSample(edges[0], edges[1], {as_tensor(fullest[key]).dtype for key in keys})
 
 
 def hints(
-    report: Report, names: Mapping[int, str], boxes: BoxSample | None, precision: str
+    report: Report, names: Mapping[int, str], boxes: CoordinateSample | None, precision: str
 ) -> Iterator[tuple[str, str]]:
     """Topics and sentences."""
     sentences: dict[str, Any] = {
@@ -120,7 +123,7 @@ def _cap_too_low(report: Report) -> str | None:
     )
 
 
-def _mismatched_scale(report: Report, boxes: BoxSample) -> str | None:
+def _mismatched_scale(report: Report, boxes: CoordinateSample) -> str | None:
     sides = {"predicted": boxes.pred_edges, "target": boxes.target_edges}
     normalised = [name for name, e in sides.items() if e.max() <= 1.5 and np.median(e) > 0.05]
     in_pixels = [name for name, edges in sides.items() if np.median(edges) > 4]
@@ -132,9 +135,9 @@ def _mismatched_scale(report: Report, boxes: BoxSample) -> str | None:
     )
 
 
-def _rounded_targets(boxes: BoxSample, precision: str) -> str | None:
+def _rounded_targets(boxes: CoordinateSample, precision: str) -> str | None:
     dtype, example = _ROUNDING.get(precision, (None, ""))
-    if boxes.target_dtype != dtype:
+    if dtype not in boxes.target_dtypes:
         return None
     return (
         f"precision={precision!r} has rounded the target boxes ({example}): use "

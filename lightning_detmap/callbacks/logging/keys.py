@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lightning_detmap.rules.scores import defined_scores, score_sources
+from lightning_detmap.rules.scores import OPERATING_SCORES, score_table
 from lightning_detmap.rules.settings import Settings
 
 
@@ -25,18 +25,19 @@ class LoaderKeys:
 
     def of_type(self, iou_type: str, name: str) -> str:
         """As in "val/map" or "val/segm_pr_curve"."""
-        return f"{self.group}/{self.settings.prefix(iou_type)}{name}"
+        return f"{self.group}/{self.settings.type_prefix(iou_type)}{name}"
 
     def by_class(self, iou_type: str, name: str) -> str:
         """The group of a value that each class has, as in "val_ap"."""
-        return f"{self.group}_{self.settings.prefix(iou_type)}{name}"
+        return f"{self.group}_{self.settings.type_prefix(iou_type)}{name}"
 
     def __contains__(self, key: str) -> bool:
         """Whether it names one of this loader's scores, be it defined or not."""
-        rules = self.settings.protocol
-        names = {"fitness", *score_sources(rules), *defined_scores(rules)}
         return key == f"{self.group}/fitness" or any(
-            key.startswith(self.by_class(iou_type, "ap/"))
-            or key in {self.of_type(iou_type, name) for name in names}
-            for iou_type in self.settings.iou_types
+            key.startswith(self.by_class(kind, "ap/"))
+            or any(
+                key == self.of_type(kind, name)
+                for name in ("fitness", *score_table(rules), *OPERATING_SCORES)
+            )
+            for kind, rules in self.settings.rules.items()
         )

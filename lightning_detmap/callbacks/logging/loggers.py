@@ -14,7 +14,7 @@ from lightning_detmap.callbacks.failures import optional_work
 from lightning_detmap.callbacks.internals import is_a
 from lightning_detmap.callbacks.logging import tensorboard
 from lightning_detmap.figures.encoding import EncodedFigure
-from lightning_detmap.inputs.class_names import encodable, kept_apart
+from lightning_detmap.ops.text import encodable, kept_apart
 
 
 def log_class_scores(trainer: Trainer, scores: Mapping[str, tuple[int, float]], step: int) -> None:

@@ -46,12 +46,12 @@ def log_pr_curves(writer: Any, group: str, report: Report, step: int) -> None:
     """All classes together, and the hundred with the most targets, on an even grid of scores."""
     confidence = report.confidence_curves.confidence
     shown = np.argsort(-report.instances, kind="stable")[: np.count_nonzero(report.instances)]
-    hits, false = report.counts(np.linspace(confidence[0], confidence[-1], 101))
-    curves = {f"{group}/all": (hits.sum(0), false.sum(0), report.instances.sum())}
+    true_counts, false = report.counts(np.linspace(confidence[0], confidence[-1], 101))
+    curves = {f"{group}/all": (true_counts.sum(0), false.sum(0), report.instances.sum())}
     points = slice(None, None, 1 if len(shown) <= _FINE_PR_CURVES else 5)
     for i in shown[:_MOST_PR_CURVES]:
         tag = f"{group}_by_class/{report.names[i]}"
-        curves[tag] = hits[i, points], false[i, points], report.instances[i]
+        curves[tag] = true_counts[i, points], false[i, points], report.instances[i]
     for tag, (true, wrong, targets) in curves.items():
         precision, recall = true / np.maximum(true + wrong, 1), true / targets
         rejected = wrong[0] - wrong  # the nearest thing that detection has to true negatives

@@ -4,18 +4,18 @@ import json
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_detmap.geometry.boxes import corners, from_corners
-from lightning_detmap.geometry.masks import cut
-from lightning_detmap.inputs.mending import Images, as_tensor
+from lightning_detmap.geometry import DEFAULT_IOU_TYPE, geometry_for
+from lightning_detmap.geometry.base import Geometry, GeometryOptions
+from lightning_detmap.inputs.fields import Annotations
 from lightning_detmap.inputs.reader import read_batch
-from lightning_detmap.rules.settings import Settings, read_iou_types
+from lightning_detmap.rules.arguments import read_iou_types
+from lightning_detmap.rules.protocols import COCO
+from lightning_detmap.rules.settings import Settings
 
 Annotation = dict[str, Any]
 
@@ -23,11 +23,12 @@ Annotation = dict[str, Any]
 def read_coco(
     coco_preds: str | PathLike[str],
     coco_target: str | PathLike[str],
-    iou_type: str | Sequence[str] = ("bbox",),
+    iou_type: str | Sequence[str] = DEFAULT_IOU_TYPE,
     backend: str = "pycocotools",
 ) -> tuple[list[dict[str, Tensor]], list[dict[str, Tensor]]]:
     """Predictions and targets of every image, by rising image id. Boxes are xywh."""
-    iou_types = read_iou_types(iou_type)
+    options = GeometryOptions("xywh")
+    geometries = [geometry_for(kind, options, COCO) for kind in read_iou_types(iou_type)]
     results, dataset = _load(coco_preds), _load(coco_target)
     if not isinstance(dataset, dict) or not {"images", "annotations"} <= dataset.keys():
         raise ValueError(f"Expected {coco_target} to hold COCO's 'images' and 'annotations'")
@@ -44,7 +45,7 @@ def read_coco(
                 if annotation["image_id"] not in by_image:
                     raise ValueError(f"image id {annotation['image_id']!r} is not among the images")
                 by_image[annotation["image_id"]].append(annotation)
-            return [_image(by_image[image["id"]], image, iou_types, scored) for image in images]
+            return [_image(by_image[image["id"]], image, geometries, scored) for image in images]
         except KeyError as error:
             raise ValueError(f"Can't read {path}: an entry lacks {error}") from error
         except (TypeError, ValueError) as error:
@@ -54,7 +55,7 @@ def read_coco(
 
 
 def write_coco(
-    name: str | PathLike[str], preds: Images, target: Images, settings: Settings
+    name: str | PathLike[str], preds: Annotations, target: Annotations, settings: Settings
 ) -> None:
     images: list[Annotation] = []
     results: list[Annotation] = []
@@ -63,23 +64,30 @@ def write_coco(
     for index, (found, truth) in enumerate(zip(preds, target, strict=True)):
         batch = read_batch([found], [truth], None, settings)
         image: dict[str, Any] = {"id": index}
-        for objects, fields, rows in [
-            (batch.preds, found, results),
-            (batch.targets, truth, annotations),
-        ]:
-            columns = _geometry(objects.boxes, fields, settings)
+        sides: Any = [
+            ("preds", batch.detections, found, results),
+            ("target", batch.targets, truth, annotations),
+        ]
+        for side, objects, fields, rows in sides:
+            columns: dict[str, list] = {}
+            for geometry in sorted(
+                settings.geometries.values(), key=lambda one: one.has_exact_area
+            ):
+                columns |= geometry.to_coco(fields, objects, side)
             if columns.get("segmentation"):
                 image["height"], image["width"] = columns["segmentation"][0]["size"]
-            count = objects.counts[0]
+            given = {
+                key: one.tolist() for key, one in objects.columns.items() if torch.is_tensor(one)
+            }
             columns["category_id"] = objects.labels.tolist()
-            columns["iscrowd"] = (
-                [0] * count if objects.flagged is None else objects.flagged.bool().int().tolist()
-            )
-            if objects.area is not None:
-                areas = zip(objects.area.tolist(), columns["area"], strict=True)
-                columns["area"] = [given if given > 0 else own for given, own in areas]
-            if objects.scores is not None:
-                columns["score"] = objects.scores.tolist()
+            columns["iscrowd"] = [
+                int(bool(flag)) for flag in given.get("iscrowd", [0] * objects.counts[0])
+            ]
+            if "area" in given:
+                areas = zip(given["area"], columns["area"], strict=True)
+                columns["area"] = [stated if stated > 0 else own for stated, own in areas]
+            if "scores" in given:
+                columns["score"] = given["scores"]
             for row in zip(*columns.values(), strict=True):
                 rows.append(
                     {"id": len(rows) + 1, "image_id": index, **dict(zip(columns, row, strict=True))}
@@ -100,7 +108,7 @@ def _load(path: str | PathLike[str]) -> Any:
 
 
 def _image(
-    rows: list[Annotation], image: Annotation, iou_types: Sequence[str], scored: bool
+    rows: list[Annotation], image: Annotation, geometries: Sequence[Geometry], scored: bool
 ) -> dict[str, Tensor]:
     def column(key: str, values: list[Any]) -> Tensor:
         try:
@@ -117,54 +125,6 @@ def _image(
     else:
         fields["iscrowd"] = column("iscrowd", [row.get("iscrowd") or 0 for row in rows]).int()
         fields["area"] = column("area", [row.get("area") or 0 for row in rows])
-    if "bbox" in iou_types:
-        boxes = [
-            row["bbox"]
-            if "bbox" in row or "segmentation" not in row
-            else _mask_tools().toBbox(_rle(row, image)).tolist()
-            for row in rows
-        ]
-        if any(len(box) != 4 for box in boxes):
-            raise ValueError(f"image {image['id']!r} has a 'bbox' that is not four numbers")
-        fields["boxes"] = column("bbox", boxes).view(-1, 4)
-    if "segm" in iou_types:
-        masks = [_mask_tools().decode(_rle(row, image)) for row in rows]
-        fields["masks"] = torch.from_numpy(np.array(masks, dtype=np.uint8))
+    for geometry in geometries:
+        fields |= geometry.from_coco(rows, image)
     return fields
-
-
-def _rle(row: Annotation, image: Annotation) -> Any:
-    """From polygons, plain counts or compressed counts."""
-    shape, tools = row["segmentation"], _mask_tools()
-    if isinstance(shape, dict):
-        return (
-            tools.frPyObjects(shape, *shape["size"]) if isinstance(shape["counts"], list) else shape
-        )
-    polygons = [polygon for polygon in shape if len(polygon) >= 6]
-    if not polygons:
-        raise ValueError(f"image {image['id']!r} has an object without a 'segmentation'")
-    return tools.merge(tools.frPyObjects(polygons, image["height"], image["width"]))
-
-
-def _geometry(boxes: Tensor | None, fields: Any, settings: Settings) -> dict[str, list[Any]]:
-    columns: dict[str, list[Any]] = {}
-    if boxes is not None:
-        boxes = boxes.cpu().double()
-        if settings.box_format != "xywh":
-            boxes = from_corners(corners(boxes, settings.box_format), "xywh")
-        columns = {"bbox": boxes.tolist(), "area": (boxes[:, 2] * boxes[:, 3]).tolist()}
-    if "segm" in settings.iou_types:
-        masks = cut(as_tensor(fields["masks"])).to("cpu", torch.uint8).numpy()
-        rles = [_mask_tools().encode(np.asfortranarray(m.reshape(m.shape[-2:]))) for m in masks]
-        columns["area"] = [int(_mask_tools().area(rle)) for rle in rles]
-        columns["segmentation"] = [rle | {"counts": rle["counts"].decode()} for rle in rles]
-    return columns
-
-
-def _mask_tools() -> ModuleType:
-    try:
-        from pycocotools import mask
-    except ModuleNotFoundError as error:
-        error.msg = "Masks in COCO files need pycocotools: install the `coco` extra"
-        raise
-    return mask

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_detmap.geometry.boxes import corners
-from lightning_detmap.inputs.mending import as_tensor
+from lightning_detmap.geometry.box_formats import to_xyxy
+from lightning_detmap.inputs.fields import as_tensor
 
 
 def from_yolo(
@@ -19,32 +19,40 @@ def from_yolo(
         detections: Per image after NMS, (n, 6): x1, y1, x2, y2 in pixels, score, class.
         targets: For the batch, (m, 6): image, class, then cx, cy, w, h from 0 to 1.
         image_size: `(height, width)` of the batch, as in `images.shape[-2:]`, or one side.
+
+    Returns:
+        A dict per image for each side, with xyxy boxes in pixels.
+
+    Raises:
+        ValueError: If a tensor lacks its six columns, or the targets are not from 0 to 1.
     """
     size = as_tensor(image_size).flatten().tolist()
     if len(size) not in (1, 2):
         raise ValueError(f"Expected `image_size` to be (height, width), but got {image_size}")
     height, width = size[0], size[-1]
-    found = [_six_columns(rows, f"detections[{i}]") for i, rows in enumerate(detections)]
-    preds = [{"boxes": rows[:, :4], "scores": rows[:, 4], "labels": rows[:, 5]} for rows in found]
+    per_image = [_six_columns(rows, f"detections[{i}]") for i, rows in enumerate(detections)]
+    preds = [
+        {"boxes": rows[:, :4], "scores": rows[:, 4], "labels": rows[:, 5]} for rows in per_image
+    ]
 
-    truth = _six_columns(targets, "targets")
-    truth = truth.to(torch.promote_types(truth.dtype, torch.float32))
-    image, order = truth[:, 0].sort(stable=True)
-    counts = (image == torch.arange(len(found), device=image.device)[:, None]).sum(1).tolist()
-    if sum(counts) != len(truth):
+    table = _six_columns(targets, "targets")
+    table = table.to(torch.promote_types(table.dtype, torch.float32))
+    image, order = table[:, 0].sort(stable=True)
+    counts = (image == torch.arange(len(per_image), device=image.device)[:, None]).sum(1).tolist()
+    if sum(counts) != len(table):
         raise ValueError(
-            f"Expected the first column of `targets` to index the batch's {len(found)} images, "
+            f"Expected the first column of `targets` to index the batch's {len(per_image)} images, "
             f"but it holds {image.unique().tolist()}"
         )
-    if (truth[:, 2:] > 2).any():
+    if (table[:, 2:] > 2).any():
         raise ValueError(
-            f"Expected `targets` from 0 to 1, but they reach {float(truth[:, 2:].max()):g}: "
+            f"Expected `targets` from 0 to 1, but they reach {float(table[:, 2:].max()):g}: "
             "pass them before they are scaled to pixels"
         )
-    truth = truth[order]
-    boxes = corners(truth[:, 2:] * truth.new_tensor([width, height, width, height]), "cxcywh")
-    images = zip(boxes.split(counts), truth[:, 1].split(counts), strict=False)
-    return preds, [{"boxes": boxes, "labels": labels} for boxes, labels in images][: len(found)]
+    table = table[order]
+    boxes = to_xyxy(table[:, 2:] * table.new_tensor([width, height, width, height]), "cxcywh")
+    images = zip(boxes.split(counts), table[:, 1].split(counts), strict=False)
+    return preds, [{"boxes": boxes, "labels": labels} for boxes, labels in images][: len(per_image)]
 
 
 def _six_columns(rows: Any, name: str) -> Tensor:

@@ -1,0 +1,44 @@
+"""The scalar scores, and the per-class values behind them."""
+
+import math
+
+import numpy as np
+import torch
+
+from lightning_detmap.analysis.average_precision import precision_on_grid
+from lightning_detmap.analysis.matches import EpochMatches
+from lightning_detmap.analysis.thresholds import operating_point
+from lightning_detmap.ops.devices import to_numpy
+from lightning_detmap.rules.scores import OPERATING_SCORES, defined_mean, fitness, score_table
+
+
+def scalar_scores(matches: EpochMatches, with_operating_point: bool = True) -> dict[str, float]:
+    """By name, with fitness first. NaN for undefined."""
+    quantities, weights = matches.headline.quantities, matches.fitness_weights
+    scores = {
+        name: defined_mean(quantities[spec.quantity][spec.row, spec.thresholds])
+        if spec
+        else math.nan
+        for name, spec in score_table(matches.rules).items()
+    }
+    if with_operating_point or not weights.keys().isdisjoint(OPERATING_SCORES):
+        point = operating_point(matches, of=matches.headline)
+        scores |= {name: getattr(point, name) for name in OPERATING_SCORES}
+    return {"fitness": fitness(scores, weights)} | scores
+
+
+def ap_per_class(matches: EpochMatches) -> np.ndarray:
+    """(classes, thresholds)"""
+    return matches.by_class.quantities["ap"][0].T.copy()
+
+
+def recall_per_class(matches: EpochMatches) -> np.ndarray:
+    """(classes, thresholds), with every detection kept."""
+    return matches.by_class.quantities["recall"][0].T.copy()
+
+
+def pr_curves(matches: EpochMatches) -> np.ndarray:
+    """(classes, thresholds, recall thresholds) precision."""
+    curves = matches.by_class.curves
+    precision = precision_on_grid(curves, matches.rules)
+    return to_numpy(precision.masked_fill_(curves.targets[:, None] == 0, torch.nan).transpose(0, 1))

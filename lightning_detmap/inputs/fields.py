@@ -1,0 +1,86 @@
+"""The table of fields in an image's dict. Both readers follow it."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_detmap.rules.protocols import EvalProtocol
+
+Annotations = Sequence[Mapping[str, Any]]  # a dict per image
+Side = Literal["preds", "target"]
+SIDES: tuple[Side, Side] = ("preds", "target")
+
+
+@dataclass(frozen=True)
+class Field:
+    """A key that holds one value per object.
+
+    Attributes:
+        row_shape: Of one object's value. Text stands for a length that may be anything.
+        sides: Whose dicts have it.
+        optional: It is zero in the images that lack it.
+        mend: `(value as given, its tensor) -> tensor`, before the shape is checked. The fast
+            reader leaves tensor subclasses to it, since they may state a format of their own.
+        pack: For values too large to keep as they are: `(preds, targets)`, a tensor per image
+            each, to two lists of parts. Each part has a `cost`, which is its matching's in boxes.
+    """
+
+    key: str
+    row_shape: tuple[int | str, ...] = ()
+    sides: tuple[Side, ...] = SIDES
+    optional: bool = False
+    mend: Callable[[Any, Tensor], Tensor] | None = None
+    pack: Callable[[list[Tensor], list[Tensor]], tuple[list, list]] | None = None
+
+    @cached_property
+    def fixed_row_shape(self) -> tuple[int, ...]:
+        """With 0 for each length that may be anything."""
+        return tuple(0 if isinstance(length, str) else length for length in self.row_shape)
+
+    @cached_property
+    def row_size(self) -> int:
+        return math.prod(self.fixed_row_shape)
+
+
+LABELS = Field("labels")  # read first, since it gives the number of objects
+SCORES = Field("scores", sides=("preds",))
+AREA = Field("area", sides=("target",), optional=True)
+
+
+def field_table(
+    of_geometries: Iterable[Field], rules: EvalProtocol
+) -> dict[Side, tuple[Field, ...]]:
+    """Each side's fields besides the labels."""
+    flags = [Field(rules.flag_key, sides=("target",), optional=True)] if rules.flag_key else []
+    fields = [*of_geometries, SCORES, AREA, *flags]
+    # Where two geometries read one key, the one that requires it comes last and so decides.
+    fields.sort(key=lambda field: not field.optional)
+    return {
+        side: tuple({field.key: field for field in fields if side in field.sides}.values())
+        for side in SIDES
+    }
+
+
+def as_tensor(value: Any) -> Tensor:
+    """A plain tensor without gradients, from a tensor, a subclass, an array or a list."""
+    if isinstance(value, Tensor):
+        plain = value if type(value) is Tensor else value.as_subclass(Tensor)
+        return plain.detach() if plain.requires_grad else plain
+    return torch.from_numpy(np.array(value, order="C"))
+
+
+def has_fractions(labels: Tensor) -> bool:
+    return labels.is_floating_point() and bool((labels.frac() != 0).any())
+
+
+def widen(column: Tensor, field: Field) -> Tensor:
+    """To a type that joins with any other batch's column without rounding."""
+    if field is LABELS or not column.is_floating_point():
+        return column.long()
+    return column if column.element_size() >= 4 else column.float()

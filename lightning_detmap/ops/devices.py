@@ -1,0 +1,24 @@
+"""Where the arithmetic runs, and how its results reach the host."""
+
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@cache
+def working_device(device: torch.device) -> torch.device:
+    """`device`, or the CPU if it has no float64."""
+    if device.type in ("cpu", "cuda"):  # a probe could fail for lack of memory
+        return device
+    try:
+        torch.zeros(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return torch.device("cpu")
+    return device
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    """A copy that the caller may change."""
+    return tensor.to("cpu", copy=True).numpy()
