@@ -108,7 +108,7 @@ class MeanAPCallback(MeanAPMonitor, internals.ModelCheckpoint):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        self._search.files.fill(checkpoint, trainer)
+        self._search.files.fill(checkpoint)
 
     @override
     def on_load_checkpoint(

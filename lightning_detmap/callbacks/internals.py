@@ -61,7 +61,7 @@ def replaced(owner: object, **attributes: Any) -> Iterator[None]:
         own.update(before)
 
 
-# Two places where Lightning has no hook
+# Places where Lightning has no hook
 
 
 class LoopPlan(NamedTuple):
@@ -80,18 +80,43 @@ def surround_evaluations(
     Lightning starts to load before the first hook, and calls none on a rank without batches.
     """
     for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
-        _wrap_once(loop, "run", _run_within, loop, around)
+        _wrap_once(loop, "run", _run_within, loop=loop, around=around)
+
+
+def before_each_step(trainer: Trainer, look: Callable[[], None]) -> AbstractContextManager:
+    """Call `look` between the last `on_..._batch_start`, which is the module's, and the step."""
+    name = "test_step" if trainer.testing else "validation_step"
+    step = getattr(trainer.strategy, name)
+
+    def look_then_step(*args: Any, **kwargs: Any) -> Any:
+        look()
+        return step(*args, **kwargs)
+
+    return replaced(trainer.strategy, **{name: look_then_step})
 
 
 def after_checkpoint_hooks(trainer: Trainer, finish: Callable[[Trainer, dict], None]) -> None:
     """Let `finish` see each checkpoint after every `on_save_checkpoint` has changed it."""
-    _wrap_once(trainer._checkpoint_connector, "dump_checkpoint", _dump_then, trainer, finish)
+    _wrap_once(
+        trainer._checkpoint_connector, "dump_checkpoint", _dump_then, trainer=trainer, finish=finish
+    )
 
 
-def _wrap_once(owner: object, name: str, wrapper: Callable, *arguments: Any) -> None:
-    method = getattr(owner, name)
-    if getattr(method, "func", None) is not wrapper:
-        setattr(owner, name, partial(wrapper, method, *arguments))
+class _Wrapped:
+    """One object's method, behind `wrapper(method, ...)`. Unlike a bound method, it pickles."""
+
+    def __init__(self, owner: object, name: str, wrapper: Callable) -> None:
+        self.owner, self.name, self.wrapper = owner, name, wrapper
+        self.own = vars(owner).get(name)  # if the user has replaced it too
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        method = self.own or partial(getattr(type(self.owner), self.name), self.owner)
+        return self.wrapper(partial(method, *args, **kwargs))
+
+
+def _wrap_once(owner: object, name: str, wrapper: Callable, **arguments: Any) -> None:
+    if not isinstance(getattr(owner, name), _Wrapped):
+        setattr(owner, name, _Wrapped(owner, name, partial(wrapper, **arguments)))
 
 
 def _run_within(run: Callable, loop: Any, around: Callable) -> Any:
@@ -111,10 +136,8 @@ def _run_within(run: Callable, loop: Any, around: Callable) -> Any:
         return run()
 
 
-def _dump_then(
-    dump: Callable, trainer: Trainer, finish: Callable, *args: Any, **kwargs: Any
-) -> Any:
-    checkpoint = dump(*args, **kwargs)
+def _dump_then(dump: Callable, trainer: Trainer, finish: Callable) -> Any:
+    checkpoint = dump()
     finish(trainer, checkpoint)
     return checkpoint
 

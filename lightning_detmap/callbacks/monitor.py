@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
@@ -75,8 +76,8 @@ class MeanAPMonitor(internals.Callback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == "fit" and trainer.global_step == 0:  # a new Trainer; a resume is loaded later
-            self._search.begin_run()
+        if stage == "fit":
+            self._search.begin_fit(trainer)
         super().setup(trainer, pl_module, stage)
         internals.surround_evaluations(trainer, _around_evaluation)
         internals.after_checkpoint_hooks(trainer, _add_records)
@@ -104,10 +105,11 @@ class MeanAPMonitor(internals.Callback):
 
     @contextmanager
     def _around_evaluation(self, trainer: Trainer, loop: EvaluationLoop) -> Iterator[None]:
-        self._search.history.begin_evaluation(trainer)
+        self._search.begin_evaluation(trainer)
         self._epoch = self._scorer.new_epoch(trainer, loop, self._output.begin_epoch(trainer))
         try:
-            yield
+            with internals.before_each_step(trainer, partial(self._note_weights, trainer)):
+                yield
             if loop.is_idle:
                 self.on_validation_epoch_end(trainer, trainer.lightning_module)
                 self.on_validation_end(trainer, trainer.lightning_module)
@@ -127,10 +129,11 @@ class MeanAPMonitor(internals.Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        epoch = self._epoch
-        epoch.loop.begin_batch(dataloader_idx)
-        if not epoch.weights and not trainer.sanity_checking:
-            epoch.weights = self._search.snapshot(trainer, epoch.loop)
+        self._epoch.loop.begin_batch(dataloader_idx)
+
+    def _note_weights(self, trainer: Trainer) -> None:
+        if not self._epoch.weights and not trainer.sanity_checking:
+            self._epoch.weights = self._search.snapshot(trainer, self._epoch.loop)
 
     @override
     def on_validation_batch_end(

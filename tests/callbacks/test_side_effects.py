@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+import pickle
 import random
 import threading
 
@@ -41,6 +42,7 @@ SHUFFLED = {
     "shuffle": lambda shared: {"shuffle": True},
     "sampler": lambda shared: {"sampler": SubsetRandomSampler(range(21))},
     "shared generator": lambda shared: {"shuffle": True, "generator": shared},
+    "used workers": lambda shared: {"generator": shared, "persistent_workers": True, **WORKERS},
     "workers": lambda shared: {"shuffle": True, **WORKERS},
     "persistent workers": lambda shared: {"shuffle": True, "persistent_workers": True, **WORKERS},
 }
@@ -53,6 +55,8 @@ def with_and_without(folder, kind, **options):
         shared, model = torch.Generator().manual_seed(0), Random()
         train = DataLoader(torch.rand(8, 1), shuffle=True, generator=shared)
         loaders = [loader(*IMAGES, **SHUFFLED[kind](shared)) for _ in range(2)]
+        if kind == "used workers":
+            next(iter(loaders[0]))
         trainer = make_trainer(folder, *callbacks, max_epochs=3, limit_train_batches=2, **options)
         trainer.fit(model, train, loaders)
         results.append((model.weight.item(), model.seen, torch.rand(()).item()))
@@ -80,6 +84,12 @@ def test_the_loader_is_left_as_it_was(tmp_path):
     before = copy.copy(vars(data))
     make_trainer(tmp_path, MeanAPMonitor(figures_every=0)).validate(Replay(), data, verbose=False)
     assert vars(data) == before
+
+
+def test_the_trainer_can_still_be_pickled(tmp_path):
+    trainer = pickle.loads(pickle.dumps(fit(tmp_path, MeanAPCallback(figures_every=0))))
+    [scores] = trainer.validate(dataloaders=train_loader(1), ckpt_path="best", verbose=False)
+    assert scores["val/fitness"] == 1
 
 
 def test_workers_that_are_spawned(tmp_path):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from pytorch_lightning import Trainer
 from pytorch_lightning.utilities import rank_zero_info
+from torch import Tensor
 
 from lightning_detmap.callbacks import internals
 from lightning_detmap.callbacks.checkpoints import storage
@@ -28,7 +29,7 @@ class Save(NamedTuple):
 
     path: str
     score: float | None = None
-    weights: WeightSnapshot | None = None  # in place of those that the model has now
+    weights: WeightSnapshot | None = None  # the validated ones, for a file that is ranked
 
 
 class CheckpointFiles:
@@ -37,6 +38,8 @@ class CheckpointFiles:
     def __init__(self, callback: "internals.ModelCheckpoint") -> None:
         self._callback = callback
         self.saving: Save | None = None
+        self.training_weights: WeightSnapshot | None = None  # while a validation may swap them
+        self._displaced: dict[str, Tensor] = {}
         self._last_saved_step = 0
         callback.last_model_path = ""
         self.start_clock()
@@ -111,17 +114,18 @@ class CheckpointFiles:
         is_new = trainer.state.fn == "fit" and trainer.global_step != self._last_saved_step
         if self._callback.save_on_exception and is_new and not internals.is_trial(trainer):
             self._save(trainer, Save(self._free_path(trainer, "exception-{epoch}-{step}", [])))
-            if trainer.training:  # a validation that fails may leave an EMA's weights in place
-                self.save_last(trainer)
+            self.save_last(trainer)
+        self.training_weights = None
 
-    def fill(self, checkpoint: dict[str, Any], trainer: Trainer) -> None:
-        """Give the file that is being saved its weights, and drop what it is not to hold."""
+    def fill(self, checkpoint: dict[str, Any]) -> None:
+        """Give the file being saved what a resume needs, and drop what it is not to hold."""
         if not self.saving:
             return
         state = checkpoint["callbacks"][self._callback.state_key]
-        if self.saving.weights:
-            displaced = self.saving.weights.put_into(checkpoint["state_dict"], trainer)
-            state["training_weights"] = displaced
+        if "current_model_state" in checkpoint:  # where `WeightAveraging` keeps the same
+            checkpoint["current_model_state"].update(self._displaced)
+        else:
+            state["training_weights"] = self._displaced
         # Lightning's own weights-only save would skip `WeightAveraging`, and our state.
         if self._callback.save_weights_only:
             state.pop("training_weights", None)
@@ -133,6 +137,7 @@ class CheckpointFiles:
         return {
             "run": self._run,
             "dirpath": dirpath,
+            "filename": callback.filename,
             "best_k_models": {file.path: file.score for file in self._ranked},
             "best_model_path": callback.best_model_path,
             "last_model_path": callback.last_model_path,
@@ -142,7 +147,7 @@ class CheckpointFiles:
 
     def resume(self, trainer: Trainer, state: State) -> None:
         callback = self._callback
-        places = str(trainer.ckpt_path), str(callback.dirpath)
+        places = str(trainer.ckpt_path), str(callback.dirpath), callback.filename
         files = on_rank_zero(trainer, partial(files_of_run, state, callback.state_key, *places))
         self._run = state["run"]
         self._rank(self._best_of([file for file in files if file.score is not None]))
@@ -194,11 +199,23 @@ class CheckpointFiles:
         return on_rank_zero(trainer, first_free)
 
     def _save(self, trainer: Trainer, save: Save) -> None:
+        current_weights = trainer.strategy.lightning_module_state_dict
+
+        def weights_to_save() -> dict[str, Any]:
+            """They go in before any hook can rename or cast them."""
+            state = current_weights()
+            if save.weights:
+                self._displaced = save.weights.put_into(state, trainer)
+            elif self.training_weights:
+                state.update(self.training_weights.tensors)
+            return state
+
         self.saving = save
         try:
-            storage.save_atomically(trainer, save.path, self._run)
+            with internals.replaced(trainer.strategy, lightning_module_state_dict=weights_to_save):
+                storage.save_atomically(trainer, save.path, self._run)
         finally:
-            self.saving = None
+            self.saving, self._displaced = None, {}
         self._last_saved_step = trainer.global_step
         internals.announce_save(self._callback, trainer)
 

@@ -30,10 +30,21 @@ class SavingSearch(BestSearch):
         super().__init__(scoring_rule, own_keys.loader if own_keys else 0)
 
     @override
-    def begin_run(self) -> None:
-        super().begin_run()
+    def _begin_run(self) -> None:
+        super()._begin_run()
         self.files = CheckpointFiles(self._options)
         self._has_warned = False
+
+    @override
+    def begin_evaluation(self, trainer: Trainer) -> None:
+        super().begin_evaluation(trainer)
+        if (
+            self._options.save_on_exception
+            and trainer.state.fn == "fit"
+            and not trainer.sanity_checking
+        ):
+            # A validation that fails may leave an EMA's weights in place.
+            self.files.training_weights = WeightSnapshot(trainer, True, trainer.is_global_zero)
 
     @override
     def snapshot(self, trainer: Trainer, loop: EvaluationLoop) -> WeightSnapshot:
@@ -42,6 +53,7 @@ class SavingSearch(BestSearch):
 
     @override
     def after_validation(self, trainer: Trainer, epoch: EvaluationEpoch) -> None:
+        self.files.training_weights = None
         if epoch.is_complete and epoch.weights and self._is_due(trainer):
             score, latest = self._monitored_score(trainer, epoch), self.history.latest
             if score is not None and latest:

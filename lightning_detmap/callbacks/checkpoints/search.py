@@ -26,13 +26,21 @@ class BestSearch:
 
     def __init__(self, scoring_rule: Mapping[str, Any], deciding_loader: int = 0) -> None:
         self.scoring_rule, self.deciding_loader = scoring_rule, deciding_loader
-        self.begin_run()
+        self._begin_run()
 
-    def begin_run(self) -> None:
+    def _begin_run(self) -> None:
         self.history = ValidationHistory()
         self.best_record: Record | None = None
         self._data: DataFacts | None = None
-        self._is_resumed = False
+        self._may_have_other_data = False
+
+    def begin_fit(self, trainer: Trainer) -> None:
+        if trainer.global_step == 0:  # a new Trainer; a resume is loaded later
+            self._begin_run()
+        self._may_have_other_data = True
+
+    def begin_evaluation(self, trainer: Trainer) -> None:
+        self.history.begin_evaluation(trainer)
 
     def snapshot(self, trainer: Trainer, loop: EvaluationLoop) -> WeightSnapshot:
         """As much of the weights under evaluation as this search needs."""
@@ -66,7 +74,7 @@ class BestSearch:
         }
 
     def resume(self, trainer: Trainer, state: State) -> None:
-        self.best_record, self._data, self._is_resumed = state["best_record"], state["data"], True
+        self.best_record, self._data = state["best_record"], state["data"]
         if changed := _differences(state["rule"], self._rule()):
             self._start_afresh(trainer, "scoring rule", changed)
 
@@ -81,15 +89,15 @@ class BestSearch:
     def _check_data(self, trainer: Trainer, facts: DataFacts) -> None:
         if not facts["classes"]:  # such a validation has no fitness
             return
-        if self._is_resumed and (changed := _differences(self._data or {}, facts)):
+        if self._may_have_other_data and (changed := _differences(self._data or {}, facts)):
             self._start_afresh(trainer, "validation data", changed)
-        self._data, self._is_resumed = stable_facts(self._data, facts), False
+        self._data, self._may_have_other_data = stable_facts(self._data, facts), False
 
     def _start_afresh(self, trainer: Trainer, what: str, details: list[str]) -> None:
         self.best_record = self._data = None
         warn(
             trainer,
-            f"The {what} has changed since this checkpoint ({', '.join(details)}), so the search "
+            f"The {what} has changed since this run began ({', '.join(details)}), so the search "
             "for the best model starts afresh. Earlier checkpoints stay on disk.",
         )
 

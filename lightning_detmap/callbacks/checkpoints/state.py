@@ -8,7 +8,7 @@ Both callbacks store:
 
 `MeanAPCallback` adds:
     run              tells this run's files from others in the same folder
-    dirpath, best_k_models, best_model_path, last_model_path
+    dirpath, filename, best_k_models, best_model_path, last_model_path
     own_name         of this file within `dirpath`, if the callback wrote it
     own_score        of this file, if it is ranked
     training_weights those that the validated weights replaced in this file, for a resume

@@ -43,9 +43,10 @@ def exists(path: str) -> bool:
     return files.exists(name)
 
 
-def list_folder(folder: str) -> list[str]:
+def list_folder(folder: str, depth: int) -> list[str]:
+    """Its files and folders, and those up to `depth` folders further down."""
     files, name = fsspec.url_to_fs(folder or ".")
-    paths = files.ls(name, detail=False) if files.isdir(name) else ()
+    paths = files.find(name, maxdepth=depth + 1, withdirs=True) if files.isdir(name) else ()
     return [full_path(files.unstrip_protocol(path)) for path in paths]
 
 

@@ -17,6 +17,7 @@ from torch import Tensor
 _ARRAYS = (Tensor, np.ndarray)
 _SCALARS = (str, bytes, int, float, np.generic)
 _DEPTH, _WIDTH = 4, 16  # of the search within one sample
+_PATCH = 8  # pixels
 _VALUES = 32  # read from one array
 
 
@@ -102,8 +103,7 @@ def _owners_of_rows(
     found: list[set[int] | None] = []
     for row in rows:
         known = [owners[mark] for mark in marks_of(_parts(row)) if mark in owners]
-        # A row that is all padding has no marks. A number without an owner is no image's own.
-        if not known and not getattr(row, "ndim", 0):
+        if not known and getattr(rows, "ndim", 0) < 2:  # else the row may be all padding
             return None
         found.append(set.intersection(*known) if known else None)
     marked = [one for one in found if one is not None]
@@ -134,6 +134,8 @@ def _value_marks(parts: Iterable[Any]) -> Iterator[Hashable]:
     for part in parts:
         if isinstance(part, _SCALARS):
             yield part
+        elif isinstance(part, Image.Image):
+            yield _picture_mark(np.atleast_3d(np.asarray(part.crop((0, 0, _PATCH, _PATCH)))))
         elif isinstance(part, _ARRAYS) and part.ndim == 0:
             yield part.item()
         elif isinstance(part, _ARRAYS) and 0 not in part.shape:
@@ -141,6 +143,15 @@ def _value_marks(parts: Iterable[Any]) -> Iterator[Hashable]:
             yield (*part.shape, *flat[:: -(-len(flat) // _VALUES)].tolist())
             if part.ndim > 1:  # padding leaves the start of the first row as it is
                 yield "start", *part[(0,) * (part.ndim - 1)][:4].tolist()
+            if part.ndim == 3:
+                yield _picture_mark(part)
+
+
+def _picture_mark(picture: Any) -> Hashable:
+    """Where the first channel rises and falls in one corner. Normalising and padding keep that."""
+    channel = picture[..., 0] if picture.shape[-1] < picture.shape[0] else picture[0]
+    corner = _numbers(channel[:_PATCH, :_PATCH]).astype(float).ravel()
+    return "picture", np.sign(np.diff(corner)).astype(np.int8).tobytes()
 
 
 def _is_number(value: Any) -> bool:

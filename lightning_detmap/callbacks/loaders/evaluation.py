@@ -14,6 +14,7 @@ from lightning_detmap.callbacks.logging.keys import LoaderKeys
 from lightning_detmap.evaluator import Evaluator
 from lightning_detmap.report import Report
 from lightning_detmap.state.exchange import gather_records
+from lightning_detmap.state.records import MatchRecords
 
 
 class RankShare(NamedTuple):
@@ -47,7 +48,8 @@ class LoaderEvaluation:
         if step is None:
             self.skipped += 1
             return
-        count = len(self._evaluator.add(step.preds, step.targets, step.sample_ids).ids)
+        batch = self._evaluator.add(step.preds, step.targets, step.sample_ids)
+        count = len(batch.ids)
         self.images += count
         if step.sample_ids is None:
             sources = self._tracker.sources(batch_idx, count) if self._tracker else None
@@ -84,6 +86,8 @@ class LoaderEvaluation:
                 records = records.with_ids(self.identities.ids[rank])
         if len(shares) > 1:
             records = gather_records(records, self._evaluator.settings)
+            if self.identities and not self.given_ids and _copies_differ(records):
+                self.identities = self.identities._replace(is_certain=False)
         if self.keys.settings.protocol.operating_point == "fixed":  # no data chooses that one
             confidences = {}
         self.reports = self._evaluator.holding(records).reports(class_names, confidences)
@@ -114,3 +118,10 @@ class LoaderEvaluation:
             )
             if not math.isnan(ap)
         }
+
+
+def _copies_differ(records: MatchRecords) -> bool:
+    """If images with one id have unlike numbers of targets, their order was misjudged."""
+    known = records.images.has_id
+    ids, order = records.images.ids[known].sort()
+    return bool(((ids.diff() == 0) & (records.targets.counts[known][order].diff() != 0)).any())

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pytorch_lightning import Trainer
 
 from lightning_detmap.callbacks.internals import LoopPlan
-from lightning_detmap.callbacks.loaders.tracking import LoaderTracker
+from lightning_detmap.callbacks.loaders.tracking import LoaderTracker, trackable
 from lightning_detmap.callbacks.ranks import share
 
 T = TypeVar("T")
@@ -20,8 +20,8 @@ class EvaluationLoop:
 
     def __init__(self, trainer: Trainer, plan: LoopPlan) -> None:
         self._trainer, self.plan = trainer, plan
-        can_track = [LoaderTracker.can_track(loader) for loader in plan.loaders]
-        by_rank = share(trainer, (plan.batches, can_track))
+        inner = [trackable(loader) for loader in plan.loaders]
+        by_rank = share(trainer, (plan.batches, [loader is not None for loader in inner]))
         self.working_ranks = [rank for rank, (batches, _) in enumerate(by_rank) if sum(batches)]
         # Whether every rank is known to get a first batch, where it can meet the others.
         self.in_step = [
@@ -30,9 +30,9 @@ class EvaluationLoop:
         ]
         self.trackers = [
             LoaderTracker(loader, trainer.world_size, partial(share, trainer) if in_step else None)
-            if tracked
+            if loader is not None
             else None
-            for loader, tracked, in_step in zip(plan.loaders, can_track, self.in_step, strict=True)
+            for loader, in_step in zip(inner, self.in_step, strict=True)
         ]
 
     @property

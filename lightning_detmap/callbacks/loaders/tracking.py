@@ -44,9 +44,19 @@ class LoadedSamples:
 
 @dataclass
 class _CollateNotes:
+    samples: int | None = None  # fewer than the indices if the data set dropped some
     origins: dict[int, list[int]] = field(default_factory=dict)
     digests: list[Digest] = field(default_factory=list)
     is_augmented: bool = False
+
+
+def trackable(loader: Any) -> DataLoader | None:
+    """The map-style `DataLoader` that this is, or that it passes on, as a prefetcher does."""
+    parts = [loader] if isinstance(loader, DataLoader) else getattr(loader, "__dict__", {}).values()
+    inner = [part for part in parts if isinstance(part, DataLoader)]
+    if len(inner) != 1 or isinstance(inner[0].dataset, IterableDataset):
+        return None
+    return inner[0] if _length(inner[0]) == _length(loader) else None
 
 
 class LoaderTracker:
@@ -64,10 +74,6 @@ class LoaderTracker:
         self._recordings: list[_Recording] = []
         self._recording: _Recording | None = None
 
-    @staticmethod
-    def can_track(loader: Any) -> bool:
-        return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-
     @contextmanager
     def tracking(self) -> Iterator[None]:
         with ExitStack() as stack:
@@ -76,7 +82,7 @@ class LoaderTracker:
             if isinstance(kept, _TrackedIterator):
                 self._recordings.append(kept.recording)
             elif kept is not None:
-                with isolate_rng():
+                with isolate_rng(), _isolated(self._loader.generator):
                     internals.renew_persistent_iterator(self._loader)
             if internals.is_a(self._sampler, "DistributedSamplerWrapper"):
                 stack.enter_context(internals.intercepted_draw(self._sampler, self._common_draw))
@@ -92,8 +98,9 @@ class LoaderTracker:
         if not self._recording or batch_idx >= len(self._recording.notes):
             return None
         indices = self._recording.indices[batch_idx]
-        order = self._recording.notes[batch_idx].origins.get(images, range(len(indices)))
-        if len(order) == images:
+        notes = self._recording.notes[batch_idx]
+        order = notes.origins.get(images, range(len(indices)))
+        if len(order) == images and notes.samples in (None, len(indices)):
             return [ImageSource(indices[position]) for position in order]
         others = repr(indices[1:]) if indices[1:] else ""
         return [ImageSource(indices[0], part, others) for part in range(images)]
@@ -181,6 +188,7 @@ class _Collate:
     def __call__(self, samples: Any) -> tuple[Any, _CollateNotes]:
         notes, marks = _CollateNotes(), None
         listed = self._batched and isinstance(samples, list)
+        notes.samples = len(samples) if listed else None
         # Samples may hold anything. Without notes, they are taken to keep their order.
         with suppress(Exception):
             if self._needs_digests:
@@ -223,6 +231,14 @@ class _TrackedIterator:
         self.recording.notes.append(notes)
         self.recording.last_yield = next(_clock)
         return batch
+
+
+@contextmanager
+def _isolated(generator: torch.Generator | None) -> Iterator[None]:
+    state = generator.get_state() if generator else None
+    yield
+    if generator and state is not None:
+        generator.set_state(state)
 
 
 def _indices(item: Any, batched: bool) -> list[Index]:

@@ -184,3 +184,22 @@ def test_a_version_1_copy_stays(tmp_path):
     resumed, callback = shutil.copy(approved, tmp_path / "resumed.ckpt"), ours(dirpath=tmp_path)
     fit(tmp_path, callback, model=Peaked(8), ckpt_path=resumed)
     assert (weight_in(approved), weight_in(callback.best_model_path)) == (4, 8)
+
+
+def test_another_experiment_from_the_same_checkpoint_keeps_its_best(tmp_path):
+    fit(tmp_path, ours(dirpath=tmp_path), model=Peaked(8), max_epochs=1).save_checkpoint(
+        tmp_path / "base.ckpt"
+    )
+    first, second = (ours(dirpath=tmp_path, filename=name + "-{epoch}") for name in "ab")
+    fit(tmp_path, first, model=Peaked(8), ckpt_path=tmp_path / "base.ckpt")
+    fit(tmp_path, second, model=Peaked(7), ckpt_path=tmp_path / "base.ckpt")
+    assert (weight_in(first.best_model_path), weight_in(second.best_model_path)) == (8, 6)
+
+
+@pytest.mark.parametrize("filename", ["best/{epoch}", "{epoch}/model"])
+def test_a_template_with_folders_keeps_its_best_after_a_move(filename, tmp_path):
+    fit(tmp_path, ours(dirpath=tmp_path / "a", filename=filename), max_epochs=3)
+    moved = shutil.move(tmp_path / "a", tmp_path / "b")
+    callback = ours(dirpath=moved, filename=filename)
+    fit(tmp_path, callback, ckpt_path=moved / "last.ckpt")
+    assert weight_in(callback.best_model_path) == 4

@@ -109,3 +109,13 @@ def test_a_resume_from_the_end_of_a_validation_is_complete(tmp_path, recwarn):
     fit(tmp_path, second, batches=4, val_check_interval=1, ckpt_path=first.best_model_path)
     assert weight_in(second.best_model_path) == 4
     assert not [w for w in recwarn if "/lightning_detmap/" in w.filename]
+
+
+def test_a_second_fit_with_other_data_starts_afresh(tmp_path):
+    callback, model = ours(), OnData()
+    trainer = make_trainer(tmp_path, callback, max_epochs=2)
+    trainer.fit(model, train_loader(), DataLoader([10]))
+    trainer.fit_loop.max_epochs = 4
+    with pytest.warns(UserWarning, match="validation data has changed"):
+        trainer.fit(model, train_loader(), DataLoader([20]))
+    assert weight_in(callback.best_model_path) == 6

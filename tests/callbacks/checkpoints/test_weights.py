@@ -133,16 +133,42 @@ def test_a_module_that_changes_what_is_saved(change, is_true, tmp_path):
     assert ("lightning_detmap" in torch.load(callback.best_model_path)) == is_true
 
 
-def test_a_failed_validation_leaves_the_training_weights_in_last(tmp_path):
+def test_a_failed_validation_saves_the_training_weights(tmp_path):
     class Crashes(WithBuffer):
         def on_validation_epoch_end(self):
             if self.current_epoch == 2:
                 raise RuntimeError("out of memory")
 
-    callback = ours(save_on_exception=True)
+    callback = ours(dirpath=tmp_path, save_on_exception=True)
     with pytest.raises(RuntimeError, match="out of memory"):
         fit(tmp_path, callback, Ema(), model=Crashes())
-    assert state_in(callback.last_model_path) == {"weight": 4, "statistic": 1}
+    for name in ("last.ckpt", "exception-epoch=2-step=6.ckpt"):
+        assert state_in(tmp_path / name) == {"weight": 6, "statistic": 1}
+
+
+def test_a_swap_around_each_batch_and_a_callback_that_renames(tmp_path):
+    class Swaps(Halved, WithBuffer):
+        def on_validation_batch_start(self, batch, batch_idx):
+            self.swap_in(self)
+
+        def on_validation_batch_end(self, outputs, batch, batch_idx):
+            self.swap_out(self)
+
+    class Renames(pl.Callback):
+        def on_save_checkpoint(self, trainer, model, saved):
+            saved["state_dict"] = {key.upper(): one for key, one in saved["state_dict"].items()}
+
+    callback = ours()
+    fit(tmp_path, callback, Renames(), model=Swaps(), max_epochs=5)
+    assert state_in(callback.best_model_path) == {"WEIGHT": 4, "STATISTIC": -8}
+
+
+def test_weight_averaging_resumes_from_the_best(tmp_path):
+    first = ours()
+    fit(tmp_path, first, WeightAveraging(), max_epochs=6)
+    trainer = make_trainer(tmp_path, WeightAveraging(), max_epochs=6)
+    trainer.fit(Peaked(), train_loader(), train_loader(1), ckpt_path=first.best_model_path)
+    assert trainer.lightning_module.weight == 6.5  # the mean of 1 to 12
 
 
 def with_an_ema(folder):

@@ -43,6 +43,10 @@ STYLES = {
         SimpleNamespace(tensors=padded_images(batch)),
         [{"boxes": truth["boxes"] * 2} for _, truth in batch],
     ),
+    "normalising": lambda batch: (
+        (padded_images(batch) - 0.4) / 0.2,
+        torch.cat([truth["boxes"] for _, truth in batch]),
+    ),
     "processor": lambda batch: {
         "pixel_values": padded_images(batch) - 0.5,
         "labels": [{"image_id": torch.tensor(truth["image_id"])} for _, truth in batch],

@@ -109,6 +109,17 @@ class Prefetching(DataLoader):
         yield from [(list(preds), targets) for preds, targets in super().__iter__()]
 
 
+class Wrapper:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        return (list(batch) for batch in self.loader)
+
+    def __len__(self):
+        return len(self.loader)
+
+
 class Keyed(Dataset):
     def __getitem__(self, key):
         if isinstance(key, list):
@@ -146,6 +157,7 @@ def whole_loaders():
         "text indices": (batched(Keyed(), sampler=[f"image {i}" for i in range(COUNT)]), {}),
         "stateful": (batched(kind=StatefulDataLoader), {}),
         "stateful workers": (batched(kind=StatefulDataLoader, **workers), {}),
+        "wrapper": (Wrapper(batched(sampler=shard)), {}),
         "subclass": (batched(kind=Prefetching), {}),
         "batch sampler": (
             batched(batch_sampler=Backward(SequentialSampler(SAMPLES), 3, False)),
@@ -251,6 +263,22 @@ def with_tiles(folder):
 def test_tiles_are_told_apart_or_pointed_out(tmp_path):
     ((single, silence), (several, [sentence])), _ = on_ranks(2, tmp_path, with_tiles)
     assert (single["images"], silence, several["images"]) == (2 * COUNT, [], 2 * COUNT + 2)
+    assert "sample_ids" in sentence
+
+
+class ReadsInOrder(Noisy):
+    """It reorders the samples before any collate function can see them."""
+
+    def __getitems__(self, indices):
+        return [self.samples[index] for index in sorted(indices)]
+
+
+def with_a_hidden_order(folder):
+    return validate(folder, batched(ReadsInOrder(SAMPLES)))[1]
+
+
+def test_an_order_that_was_misjudged_is_pointed_out(tmp_path):
+    [sentence], _ = on_ranks(2, tmp_path, with_a_hidden_order)
     assert "sample_ids" in sentence
 
 
