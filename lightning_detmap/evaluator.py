@@ -84,7 +84,9 @@ class Evaluator:
         images = records.images
         if bad := nonzero(images.bad_targets > 0)[:1].tolist():
             first = bad[0]
-            where = f"sample {int(images.ids[first])}" if images.has_id[first] else f"image {first}"
+            sample = records.sample_ids()[first]
+            has_id = images.has_id[first] or isinstance(sample, str)
+            where = f"sample {sample!r}" if has_id else f"image {first}"
             causes = filter(
                 None, (one.invalid_targets() for one in self.settings.geometries.values())
             )

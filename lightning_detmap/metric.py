@@ -18,15 +18,21 @@ from lightning_detmap.analysis.matches import EpochMatches
 from lightning_detmap.analysis.result_dict import result_dict
 from lightning_detmap.evaluator import Evaluator
 from lightning_detmap.geometry import DEFAULT_IOU_TYPE, IouType
-from lightning_detmap.geometry.base import GeometryOptions
 from lightning_detmap.geometry.box_formats import BoxFormat
-from lightning_detmap.inputs.adapters import coco
+from lightning_detmap.inputs.adapters.coco_reader import read_coco
+from lightning_detmap.inputs.adapters.coco_writer import write_coco
 from lightning_detmap.inputs.class_names import ClassNames, read_class_names
 from lightning_detmap.inputs.fields import Annotations
 from lightning_detmap.inputs.sample_ids import SampleIds
 from lightning_detmap.ops.devices import working_device
 from lightning_detmap.report import Report, bad_detections_warning
-from lightning_detmap.rules.arguments import check_choice, check_flag, read_iou_types, read_protocol
+from lightning_detmap.rules.arguments import (
+    check_choice,
+    check_flag,
+    read_geometry_options,
+    read_iou_types,
+    read_protocol,
+)
 from lightning_detmap.rules.protocols import ProtocolName
 from lightning_detmap.rules.scores import DEFAULT_FITNESS, check_fitness_weights, defined_scores
 from lightning_detmap.rules.settings import Average, Settings
@@ -59,6 +65,7 @@ class MeanAP(Metric):
         average: "macro", or "micro" to treat all classes as one.
         backend: Accepted as in torchmetrics. It has no effect.
         protocol: Whose rules of matching and integration to follow.
+        target_box_format: The targets' format, if it is not `box_format`.
         fitness_weights: Weights by score name. By default `{"map_50": 0.1, "map": 0.9}`.
         uncap_dense: Lift the cap in an image and class that has more targets than the cap. By
             default only the callbacks do, and only without `max_detection_thresholds`.
@@ -96,6 +103,7 @@ class MeanAP(Metric):
         backend: Literal["pycocotools", "faster_coco_eval"] = "pycocotools",
         *,
         protocol: ProtocolName = "coco",
+        target_box_format: BoxFormat | None = None,
         fitness_weights: Mapping[str, float] | None = None,
         uncap_dense: bool | None = None,
         area_ranges: Mapping[str, Sequence[float]] | None = None,
@@ -118,7 +126,7 @@ class MeanAP(Metric):
             rules,
             given,
             read_iou_types(iou_type),
-            GeometryOptions(box_format),
+            read_geometry_options(box_format, target_box_format),
             average,
             extended_summary,
             confusion_matrix,
@@ -161,9 +169,10 @@ class MeanAP(Metric):
 
         Args:
             preds: A dict per image, with `labels` (n,), `scores` (n,), and `boxes` (n, 4) or
-                `masks` (n, H, W).
+                `masks` (n, H, W). Or one dict of those, batched and padded.
             target: The same without `scores`. `iscrowd`, `area` and `difficult` (n,) are optional.
-            sample_ids: One per image. Equal ids count once, and ids order tied scores.
+            sample_ids: An integer or a string per image. Equal ids count once, and ids order
+                tied scores.
 
         Raises:
             ValueError: If a field is missing or has the wrong shape. Nothing is added then.
@@ -240,7 +249,7 @@ class MeanAP(Metric):
         val = self.compute() if val is None else val
         return self._plot(plotted(val) if isinstance(val, Mapping) else [*map(plotted, val)], ax)
 
-    coco_to_tm = staticmethod(coco.read_coco)
+    coco_to_tm = staticmethod(read_coco)
 
     def tm_to_coco(
         self,
@@ -248,13 +257,22 @@ class MeanAP(Metric):
         preds: Annotations | None = None,
         target: Annotations | None = None,
     ) -> None:
-        """Write `preds` and `target` to `{name}_preds.json` and `{name}_target.json`."""
-        if preds is None or target is None:
+        """Write COCO files. Each image keeps its `image_id`, or else gets its position.
+
+        Args:
+            name: The files are `{name}_preds.json` and `{name}_target.json`.
+            preds: As for `update`.
+            target: As for `update`. Without it, only the results are written.
+
+        Raises:
+            ValueError: If `preds` is not given, or a field is not valid.
+        """
+        if preds is None:
             raise ValueError(
                 "MeanAP keeps no boxes or masks, so pass what to export: "
                 "`metric.tm_to_coco(name, preds, target)`"
             )
-        coco.write_coco(name, preds, target, self.settings)
+        write_coco(name, preds, target, self.settings)
 
     def _count_update(self) -> None:
         # Module.__setattr__ would take a fifth of a small update.

@@ -64,6 +64,7 @@ class Report:
     worst_images = analysis(worst_images)
     uncapped = analysis(counts.uncapped_groups)
     bad_detections = analysis(counts.bad_detections)
+    confidence_spread = analysis(counts.confidence_spread)
     _counts = analysis(counts.class_counts)
     _best_per_class = analysis(thresholds.best_per_class)
 

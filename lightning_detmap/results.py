@@ -27,7 +27,7 @@ class ConfidenceCurves(NamedTuple):
 
 
 class ImageErrors(NamedTuple):
-    sample_id: int  # its dataset index, or its position if it had no id
+    sample_id: int | str  # its dataset index, or its position if it had no id
     false_positives: int
     misses: int
 

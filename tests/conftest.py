@@ -3,8 +3,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils import backend_registration
 
-from tests import simulated_device  # noqa: F401  (registers the device)
+CAN_SIMULATE = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
+if CAN_SIMULATE:
+    from tests import simulated_device
 
 
 @pytest.fixture(scope="session")
@@ -19,7 +22,16 @@ def device(request):
     """The simulated device runs a GPU's code path, with a GPU's refusals, in host memory."""
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if request.param == "sim":
+        request.getfixturevalue("simulation")
     return request.param
+
+
+@pytest.fixture
+def simulation():
+    if not CAN_SIMULATE:
+        pytest.skip("the simulated device needs a newer torch")
+    return simulated_device
 
 
 @pytest.fixture

@@ -69,7 +69,9 @@ def convert(images, function, keys=None):
 
 def fed(preds, targets, batch_size=3, device=None, **options):
     metric = MeanAP(warn_on_many_detections=False, **options)
-    preds, targets = (convert(side, lambda x: x.to(device)) for side in (preds, targets))
+    preds, targets = (
+        convert(side, lambda x: x.to(device) if device else x) for side in (preds, targets)
+    )
     for start in range(0, len(preds), batch_size):
         metric.update(preds[start : start + batch_size], targets[start : start + batch_size])
     return metric

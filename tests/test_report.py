@@ -44,6 +44,7 @@ def test_counts(report):
     ("given", "expected"),
     [
         (None, ["0", "3", "7"]),
+        ({"cat": 0, "dog": 3, "puppy": 3}, ["cat", "dog", "7"]),
         ({"0": "a", 3: 15, 7: ""}, ["a", "15", "7"]),
         ({0: "x", 3: "x", 7: "x (0)"}, ["x (0) (0)", "x (3)", "x (0) (7)"]),
         (["7", "a", "b", "b"], ["7 (0)", "b (3)", "7 (7)"]),
@@ -53,7 +54,7 @@ def test_class_names(given, expected):
     assert mean_ap(*random_images(0), class_names=given).names == expected
 
 
-@pytest.mark.parametrize("given", ["cat", {"cat": 0}, {"cat", "dog"}, 3])
+@pytest.mark.parametrize("given", ["cat", {"cat": "a"}, {"cat", "dog"}, 3])
 def test_ambiguous_class_names_are_refused(given):
     with pytest.raises(ValueError, match="class_names"):
         mean_ap([], [], class_names=given)

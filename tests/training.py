@@ -89,3 +89,8 @@ def weight_in(path):
 def events(folder):
     kinds = ("images", "scalars", "tensors")
     return EventAccumulator(str(folder), size_guidance=dict.fromkeys(kinds, 0)).Reload()
+
+
+def said(warnings):
+    """Those of the caught warnings that are ours."""
+    return [str(one.message) for one in warnings if "/lightning_detmap/" in one.filename]

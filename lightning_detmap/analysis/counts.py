@@ -1,5 +1,6 @@
 """How many images, targets and detections each class has, and what the detection cap does."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -45,3 +46,17 @@ def uncapped_groups(matches: EpochMatches) -> int:
 
 def bad_detections(matches: EpochMatches) -> int:
     return int(matches.records.images.bad_detections.sum())
+
+
+class ConfidenceSpread(NamedTuple):
+    lowest: float  # NaN without detections
+    distinct: int  # among the first thousand
+    is_fixed_number: bool  # whether every image has as many detections
+
+
+def confidence_spread(matches: EpochMatches) -> ConfidenceSpread:
+    counts, confidences = matches.records.detections.counts, matches.records.detections.confidences
+    if not confidences.numel():
+        return ConfidenceSpread(math.nan, 0, True)
+    distinct = confidences[:1000].unique().shape[0]
+    return ConfidenceSpread(float(confidences.min()), distinct, not counts.diff().any())

@@ -19,8 +19,8 @@ def worst_images(matches: EpochMatches) -> list[ImageErrors]:
     false_positives = torch.bincount(image, minlength=true.shape[0]) - true
     counted = matches.headline.ranking.target_ranges & 1
     misses = (-true).scatter_add_(0, records.targets.image, counted)
-    ids = images.ids.where(images.has_id, positions(true))
     mistakes = false_positives + misses
     worst = sort_order(-mistakes)[: min(_LISTED, int(mistakes.count_nonzero()))]
-    rows = take(torch.stack([ids, false_positives, misses], dim=1), worst)
-    return [ImageErrors(*row) for row in rows.tolist()]
+    rows = take(torch.stack([positions(true), false_positives, misses], dim=1), worst)
+    ids = records.sample_ids()
+    return [ImageErrors(ids[image], *counts) for image, *counts in rows.tolist()]

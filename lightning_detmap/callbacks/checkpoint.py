@@ -2,7 +2,7 @@
 
 import inspect
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from pytorch_lightning import LightningModule, Trainer
@@ -15,6 +15,7 @@ from lightning_detmap.callbacks.logging.keys import LoaderKeys
 from lightning_detmap.callbacks.monitor import MeanAPMonitor
 from lightning_detmap.inputs.class_names import ClassNames
 from lightning_detmap.metric import MeanAP
+from lightning_detmap.ops.text import as_file_name
 
 
 class MeanAPCallback(MeanAPMonitor, internals.ModelCheckpoint):
@@ -28,7 +29,12 @@ class MeanAPCallback(MeanAPMonitor, internals.ModelCheckpoint):
         extract: `(outputs, batch) -> (preds, targets)`, for a step that returns something else.
         figures_every: Draw at every this many validations, and at each test. 0 never draws.
         confusion_matrix: Whether to compute one.
-        monitor: The logged key that decides. "val_1/fitness" is that of the second loader.
+        predict: `(module, batch) -> preds`, for a step that computes only a loss.
+        read_from: Which of the module's own mAP metrics to read, if several get different input.
+        prefix: Goes before each logged key. Several callbacks in one Trainer each need their own.
+        print_table: Whether to print the per-class table when a Trainer's call ends.
+        save_predictions: Write a COCO results file after `validate` and `test`.
+        monitor: The key that decides: "val/fitness", or "val_1/fitness" for the second loader.
         mode: By default "max" for this callback's keys, and "min" for others.
         filename: The best checkpoint's name, as a `ModelCheckpoint` template.
         auto_insert_metric_name: By default on, unless a "/" in a key would make a folder.
@@ -50,21 +56,38 @@ class MeanAPCallback(MeanAPMonitor, internals.ModelCheckpoint):
         figures_every: int = 1,
         confusion_matrix: bool = True,
         *,
-        monitor: str = "val/fitness",
+        predict: Callable[[Any, Any], Any] | None = None,
+        read_from: str | Sequence[str] = (),
+        prefix: str = "",
+        print_table: bool = True,
+        save_predictions: bool = False,
+        monitor: str | None = None,
         mode: Literal["min", "max"] | None = None,
-        filename: str = "best-{epoch}-{step}",
+        filename: str | None = None,
         auto_insert_metric_name: bool | None = None,
         save_last: bool = True,
         **checkpoint_options: Any,
     ) -> None:
-        MeanAPMonitor.__init__(self, metric, class_names, extract, figures_every, confusion_matrix)
-        if not monitor:
-            raise ValueError("MeanAPCallback needs a `monitor`. To save nothing, use MeanAPMonitor")
+        MeanAPMonitor.__init__(
+            self,
+            metric,
+            class_names,
+            extract,
+            figures_every,
+            confusion_matrix,
+            predict=predict,
+            read_from=read_from,
+            prefix=prefix,
+            print_table=print_table,
+            save_predictions=save_predictions,
+        )
+        monitor = monitor or f"{prefix}val/fitness"
+        filename = filename or as_file_name(prefix) + "best-{epoch}-{step}"
         for name in checkpoint_options.keys() & inspect.signature(MeanAP).parameters.keys():
             raise TypeError(f"`{name}` belongs to the metric: pass `metric=MeanAP({name}=...)`")
-        own_keys = LoaderKeys.of_validation_key(monitor, self._scorer.settings)
+        own_keys = LoaderKeys.of_validation_key(monitor, self._scorer.settings, prefix)
         if auto_insert_metric_name is None:
-            fields = [field or "" for _, field, _, _ in string.Formatter().parse(filename or "")]
+            fields = [field or "" for _, field, _, _ in string.Formatter().parse(filename)]
             auto_insert_metric_name = "/" not in "".join(fields)
         super(MeanAPMonitor, self).__init__(
             monitor=monitor,
@@ -74,7 +97,7 @@ class MeanAPCallback(MeanAPMonitor, internals.ModelCheckpoint):
             save_last=bool(save_last),  # a link would point at the best, not the last
             **checkpoint_options,
         )
-        self._search = SavingSearch(self._scorer.rule(), self, own_keys)
+        self._search = SavingSearch(self, own_keys)
         self._given_dirpath = self.dirpath
 
     @override

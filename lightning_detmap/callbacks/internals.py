@@ -68,6 +68,7 @@ class LoopPlan(NamedTuple):
     """What an evaluation loop is about to do on this rank. The lists follow `dataloader_idx`."""
 
     loaders: list[Any]  # loaders that are zipped into one batch give one None
+    names: list[str]  # their keys, if they came in a dict
     batches: list[float]  # infinite if unknown
     resumes: bool  # from a checkpoint that may have been saved in the middle of this loop
 
@@ -93,6 +94,17 @@ def before_each_step(trainer: Trainer, look: Callable[[], None]) -> AbstractCont
         return step(*args, **kwargs)
 
     return replaced(trainer.strategy, **{name: look_then_step})
+
+
+def after_each_batch(trainer: Trainer, look: Callable[[], None]) -> AbstractContextManager:
+    """Call `look` after the last `on_..._batch_end`, which is the module's."""
+    end_batch = trainer._logger_connector.on_batch_end
+
+    def end_then_look() -> None:
+        end_batch()
+        look()
+
+    return replaced(trainer._logger_connector, on_batch_end=end_then_look)
 
 
 def after_checkpoint_hooks(trainer: Trainer, finish: Callable[[Trainer, dict], None]) -> None:
@@ -127,9 +139,12 @@ def _run_within(run: Callable, loop: Any, around: Callable) -> Any:
             loop.setup_data()
             if batches := loop.max_batches:
                 loaders = list(loop._combined_loader.flattened)
+                given = loop._combined_loader.iterables
+                is_named = isinstance(given, Mapping) and len(given) == len(loaders)
+                names = [*map(str, given)] if is_named else [""] * len(loaders)
                 if not loop._is_sequential:
-                    loaders, batches = [None], [max(batches)]
-                plan = LoopPlan(loaders, batches, loop.restarting)
+                    loaders, names, batches = [None], [""], [max(batches)]
+                plan = LoopPlan(loaders, names, batches, loop.restarting)
                 rest_of_loop.enter_context(around(loop.trainer, plan))
 
         until_set_up.enter_context(replaced(loop, setup_data=set_up_then_enter))
@@ -172,10 +187,26 @@ def renew_persistent_iterator(loader: DataLoader) -> None:
 
 
 def log_without_reducing(trainer: Trainer, scores: Mapping[str, float], shown: set[str]) -> None:
-    """Every rank has these values already, and Lightning would spend a collective on each."""
-    with replaced(trainer.strategy, reduce=_unreduced):
+    """Every rank has these values already, and Lightning would spend a collective on each.
+
+    They count as logged in another hook, since a key that is logged twice in one is an error.
+    """
+    with (
+        replaced(trainer.strategy, reduce=_unreduced),
+        replaced(trainer.lightning_module, _current_fx_name=_our_hook(trainer)),
+    ):
         for key, value in scores.items():
             trainer.lightning_module.log(key, value, key in shown, sync_dist=True, reduce_fx="max")
+
+
+def keys_logged_by_others(trainer: Trainer) -> set[str]:
+    """With `log`, in any run of the current loop so far."""
+    logged = [one.meta for one in (trainer._results or {}).values()]
+    return {meta.name for meta in logged if meta.fx != _our_hook(trainer)}
+
+
+def _our_hook(trainer: Trainer) -> str:
+    return "on_test_epoch_start" if trainer.testing else "on_validation_epoch_start"
 
 
 def _unreduced(value: Any, *args: Any, **kwargs: Any) -> Any:

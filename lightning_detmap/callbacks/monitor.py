@@ -1,6 +1,6 @@
 """`MeanAPMonitor`: Lightning's hooks, over the objects that evaluate, log and track the best."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -10,11 +10,12 @@ from typing_extensions import override
 
 from lightning_detmap.callbacks import internals
 from lightning_detmap.callbacks.checkpoints.record import (
-    RECORD_KEY,
     Record,
+    storage_key,
 )
 from lightning_detmap.callbacks.checkpoints.search import BestSearch
 from lightning_detmap.callbacks.checkpoints.state import State, read_state
+from lightning_detmap.callbacks.loaders.batch_reader import Sources
 from lightning_detmap.callbacks.loaders.loop import EvaluationLoop
 from lightning_detmap.callbacks.loaders.scorer import Scorer
 from lightning_detmap.callbacks.logging.output import Output
@@ -24,7 +25,7 @@ from lightning_detmap.report import Report
 
 
 class MeanAPMonitor(internals.Callback):
-    """Scores what `validation_step` and `test_step` return. It saves no checkpoints.
+    """Scores each validation and test, logs the scores and draws them. It saves no checkpoints.
 
     Args:
         metric: The rules to score by. The callback only reads its settings.
@@ -32,6 +33,11 @@ class MeanAPMonitor(internals.Callback):
         extract: `(outputs, batch) -> (preds, targets)`, for a step that returns something else.
         figures_every: Draw at every this many validations, and at each test. 0 never draws.
         confusion_matrix: Whether to compute one.
+        predict: `(module, batch) -> preds`, for a step that computes only a loss.
+        read_from: Which of the module's own mAP metrics to read, if several get different input.
+        prefix: Goes before each logged key. Several callbacks in one Trainer each need their own.
+        print_table: Whether to print the per-class table when a Trainer's call ends.
+        save_predictions: Write a COCO results file after `validate` and `test`.
 
     Attributes:
         reports: Those of the latest evaluation, by loader and IoU type.
@@ -47,13 +53,24 @@ class MeanAPMonitor(internals.Callback):
         extract: Callable[[Any, Any], Any] | None = None,
         figures_every: int = 1,
         confusion_matrix: bool = True,
+        *,
+        predict: Callable[[Any, Any], Any] | None = None,
+        read_from: str | Sequence[str] = (),
+        prefix: str = "",
+        print_table: bool = True,
+        save_predictions: bool = False,
     ) -> None:
-        self.metric = MeanAP() if metric is None else metric
-        self.class_names = read_class_names(class_names)
+        if not isinstance(prefix, str):
+            raise ValueError(f"Expected `prefix` to be text, but got {prefix!r}")
+        self.prefix, self.class_names = prefix, read_class_names(class_names)
         self.reports: list[dict[str, Report]] = []
-        self._scorer = Scorer(self.metric, extract, confusion_matrix)
-        self._search = BestSearch(self._scorer.rule())
-        self._output = Output(figures_every)
+        sources = Sources(
+            extract, predict, [read_from] if isinstance(read_from, str) else read_from
+        )
+        self._scorer = Scorer(metric, sources, prefix, confusion_matrix, save_predictions)
+        self.metric = self._scorer.metric
+        self._search = BestSearch()
+        self._output = Output(prefix, figures_every, print_table)
         self._epoch: Any = None  # an EvaluationEpoch, while one runs
 
     @property
@@ -68,9 +85,22 @@ class MeanAPMonitor(internals.Callback):
         return self._search.best_record
 
     @property
+    def best_report(self) -> Report | None:
+        """The `report` of the best validation. None while that is from before a resume."""
+        loaders = self._search.best_loaders
+        return (
+            next(iter(loaders[self._search.deciding_loader].reports.values())) if loaders else None
+        )
+
+    @property
+    def prediction_files(self) -> list[str]:
+        """On rank 0, the files that `save_predictions` wrote last, by loader."""
+        return self._output.prediction_files
+
+    @property
     @override
     def state_key(self) -> str:
-        return "lightning_detmap"
+        return storage_key(self.prefix)
 
     # A Trainer's call
 
@@ -99,7 +129,7 @@ class MeanAPMonitor(internals.Callback):
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._output.end_stage(trainer, stage, self.best_record)
+        self._output.end_stage(trainer, stage, self._search)
 
     # A validation or test
 
@@ -108,7 +138,8 @@ class MeanAPMonitor(internals.Callback):
         self._search.begin_evaluation(trainer)
         self._epoch = self._scorer.new_epoch(trainer, loop, self._output.begin_epoch(trainer))
         try:
-            with internals.before_each_step(trainer, partial(self._note_weights, trainer)):
+            note_weights = partial(self._note_weights, trainer)
+            with internals.before_each_step(trainer, note_weights), self._epoch.reading():
                 yield
             if loop.is_idle:
                 self.on_validation_epoch_end(trainer, trainer.lightning_module)
@@ -185,7 +216,7 @@ class MeanAPMonitor(internals.Callback):
     ) -> None:
         state = read_state(checkpoint, self.state_key)
         if trainer.state.fn != "fit":
-            self._search.history.note_loaded(checkpoint.get(RECORD_KEY))
+            self._search.history.note_loaded(checkpoint.get(self.state_key))
         elif state:
             self._search.resume(trainer, state)
 
@@ -209,4 +240,4 @@ def _around_evaluation(trainer: Trainer, plan: internals.LoopPlan) -> Iterator[N
 def _add_records(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     for monitor in _monitors(trainer):
         if record := monitor._search.record_for(checkpoint):
-            checkpoint[RECORD_KEY] = record
+            checkpoint[monitor.state_key] = record

@@ -56,6 +56,12 @@ def short_names(report: Plottable) -> list[str]:
     return kept_apart(names, report.classes.tolist())
 
 
+def shown_text(text: str) -> str:
+    """Any other text of the user's, such as a file's name: its end, with only the base font."""
+    text = printable(text).encode("latin-1", "backslashreplace").decode("latin-1")
+    return text if len(text) <= _LONGEST_NAME else "…" + text[1 - _LONGEST_NAME :]
+
+
 def inches(texts: Iterable[str], points: float) -> float:
     """About the width of the widest text. TensorBoard shrinks figures, so margins must be tight."""
     ems = (sum(map(_ems, text)) for text in texts)

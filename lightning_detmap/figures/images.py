@@ -11,7 +11,7 @@ from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from lightning_detmap.figures.canvas import add_axes, canvas, short_names
+from lightning_detmap.figures.canvas import add_axes, canvas, short_names, shown_text
 from lightning_detmap.figures.data import Plottable
 from lightning_detmap.results import Outline
 
@@ -63,7 +63,9 @@ def _draw_objects(axes: Axes, image: DrawnImage, name_of: dict[int, str]) -> Non
         len(image.objects[outcome])
         for outcome in ("true_positives", "false_positives", "missed_targets")
     )
-    axes.set_title(f"{image.title}: {true} true, {false} false, {missed} missed", size=11)
+    axes.set_title(
+        f"{shown_text(image.title)}: {true} true, {false} false, {missed} missed", size=11
+    )
     axes.set_axis_off()
     for outcome, (_, colour, width, line) in _STYLES.items():
         objects = sorted(image.objects[outcome], key=lambda one: -(one.confidence or 0))

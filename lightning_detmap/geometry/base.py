@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from lightning_detmap.geometry.box_formats import BoxFormat
+from lightning_detmap.geometry.coco_entries import CocoEntry
 from lightning_detmap.inputs.batch import Objects
 from lightning_detmap.inputs.fields import Field, Side
 from lightning_detmap.ops.indexing import take
@@ -16,7 +17,6 @@ from lightning_detmap.results import Outline
 from lightning_detmap.rules.protocols import EvalProtocol
 
 S = TypeVar("S", bound="Shapes")
-CocoEntry = Mapping[str, Any]  # an annotation, a result or an image in a COCO file
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,10 @@ class GeometryOptions:
     """`MeanAP`'s arguments that only geometries read."""
 
     box_format: BoxFormat = "xyxy"
+    target_box_format: BoxFormat | None = None
 
-    def __post_init__(self) -> None:
-        if self.box_format not in get_args(BoxFormat):
-            raise ValueError(
-                f"Expected `box_format` to be one of {[*get_args(BoxFormat)]}, "
-                f"but got {self.box_format!r}"
-            )
+    def format_of(self, side: Side) -> BoxFormat:
+        return (self.target_box_format if side == "target" else None) or self.box_format
 
 
 @dataclass
@@ -76,7 +73,7 @@ class Geometry(ABC, Generic[S]):
     iou_type: ClassVar[str]
     # As in COCO's files, a target that has a mask has that mask's area under every IoU type.
     has_exact_area: ClassVar[bool] = False
-    has_coordinates: ClassVar[bool] = True  # if so, `outlines` needs no more than the columns
+    is_in_torchmetrics: ClassVar[bool] = False
 
     def __init__(self, options: GeometryOptions, protocol: EvalProtocol) -> None:
         self.options, self.protocol = options, protocol
@@ -113,12 +110,20 @@ class Geometry(ABC, Generic[S]):
         """For an error message: what is wrong with them, and what to do. None if none can be."""
         return f"shapes are not valid for iou_type={self.iou_type!r}", "Mend the labels."
 
+    def bounds(self, objects: Objects, side: Side) -> Tensor | None:
+        """(n, 4) float64 xyxy around each object, on the CPU. None if it has no coordinates."""
+        return None
+
     def outlines(self, image: Mapping[str, Any], objects: Objects, side: Side) -> list[Outline]:
         """One for each object of one image, which is given both as it came and as it was read."""
-        return [Outline([]) for _ in range(len(objects.labels))]
+        bounds = self.bounds(objects, side)
+        if bounds is None:
+            return [Outline([]) for _ in range(len(objects.labels))]
+        corners = bounds[:, [0, 1, 2, 1, 2, 3, 0, 3, 0, 1]].reshape(-1, 5, 2)
+        return [Outline([path]) for path in corners.numpy()]
 
-    def from_coco(self, entries: Sequence[CocoEntry], image: CocoEntry) -> dict[str, Tensor]:
-        """One image's fields. It raises a `ValueError` that says what is wrong with an entry."""
+    def from_coco(self, entry: CocoEntry, image: CocoEntry, side: Side) -> dict[str, Any]:
+        """One object's value for each field. A `ValueError` says what is wrong with the entry."""
         raise ValueError(f"COCO files can't hold iou_type={self.iou_type!r}")
 
     def to_coco(self, image: Mapping[str, Any], objects: Objects, side: Side) -> dict[str, list]:

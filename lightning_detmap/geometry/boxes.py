@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,20 +10,18 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_detmap.geometry.base import (
-    CocoEntry,
     Geometry,
     ShapePairs,
     Shapes,
     Window,
     intersection_over_union,
 )
-from lightning_detmap.geometry.box_formats import from_xyxy, stated_format, to_xyxy
-from lightning_detmap.geometry.rle import mask_tools, rle_of
+from lightning_detmap.geometry.box_formats import CORNER_FORMATS, from_xyxy, stated_format, to_xyxy
+from lightning_detmap.geometry.coco_entries import CocoEntry, box_of
 from lightning_detmap.inputs.batch import Objects
-from lightning_detmap.inputs.fields import Field, Side
+from lightning_detmap.inputs.fields import SIDES, Field, Side
 from lightning_detmap.ops.devices import working_device
 from lightning_detmap.ops.indexing import take
-from lightning_detmap.results import Outline
 from lightning_detmap.rules.protocols import EvalProtocol
 
 
@@ -43,17 +42,24 @@ class Boxes(Shapes):
 
 class BoxGeometry(Geometry[Boxes]):
     iou_type = "bbox"
+    is_in_torchmetrics = True
 
     @override
     def fields(self) -> Sequence[Field]:
-        return [Field("boxes", (4,), mend=self._in_our_format)]
+        return [
+            Field("boxes", (4,), (side,), mend=partial(self._in_format_of, side)) for side in SIDES
+        ]
 
     @override
     def shapes(self, objects: Objects, side: Side) -> Boxes:
-        boxes, box_format, rules = objects.columns["boxes"], self.options.box_format, self.protocol
+        boxes, box_format, rules = (
+            objects.columns["boxes"],
+            self.options.format_of(side),
+            self.protocol,
+        )
         xyxy = boxes if box_format == "xyxy" else to_xyxy(boxes.to(rules.dtype), box_format)
         left, top, right, bottom = (column.to(rules.dtype).contiguous() for column in xyxy.T)
-        if rules.xywh_arithmetic and box_format != "xyxy":
+        if rules.xywh_arithmetic and box_format not in CORNER_FORMATS:
             width, height = (column.to(rules.dtype) for column in boxes.T[2:])
         else:
             width, height = right - left, bottom - top
@@ -86,40 +92,31 @@ class BoxGeometry(Geometry[Boxes]):
     def invalid_targets(self) -> tuple[str, str]:
         return (
             "'boxes' are inverted or not finite",
-            f"They were read with box_format={self.options.box_format!r}: convert them to that "
-            "format, or mend the labels. `box_format` applies to predictions too, so change it "
-            "only if both sides have the other format.",
+            f"They were read with box_format={self.options.format_of('target')!r}: mend the "
+            "labels, or give their format as `target_box_format`.",
         )
 
     @override
-    def outlines(self, image: Mapping[str, Any], objects: Objects, side: Side) -> list[Outline]:
-        xyxy = to_xyxy(objects.columns["boxes"].cpu().double(), self.options.box_format).numpy()
-        return [
-            Outline([path]) for path in xyxy[:, [0, 1, 2, 1, 2, 3, 0, 3, 0, 1]].reshape(-1, 5, 2)
-        ]
+    def bounds(self, objects: Objects, side: Side) -> Tensor:
+        return to_xyxy(objects.columns["boxes"].cpu().double(), self.options.format_of(side))
 
     @override
-    def from_coco(self, entries: Sequence[CocoEntry], image: CocoEntry) -> dict[str, Tensor]:
-        boxes = [
-            entry["bbox"]
-            if "bbox" in entry or "segmentation" not in entry
-            else mask_tools().toBbox(rle_of(entry, image)).tolist()
-            for entry in entries
-        ]
-        if any(len(box) != 4 for box in boxes):
-            raise ValueError(f"image {image['id']!r} has a 'bbox' that is not four numbers")
-        return {"boxes": torch.tensor(boxes, dtype=torch.float32).view(-1, 4)}
+    def from_coco(self, entry: CocoEntry, image: CocoEntry, side: Side) -> dict[str, Any]:
+        box = box_of(entry, image)
+        if side == "target" and min(box[2:]) < 0:
+            raise ValueError(f"'bbox' has a negative width or height: {box}")
+        return {"boxes": box}
 
     @override
     def to_coco(self, image: Mapping[str, Any], objects: Objects, side: Side) -> dict[str, list]:
-        boxes, box_format = objects.columns["boxes"].cpu().double(), self.options.box_format
-        if box_format != "xywh":
-            boxes = from_xyxy(to_xyxy(boxes, box_format), "xywh")
+        boxes = objects.columns["boxes"].cpu().double()
+        if self.options.format_of(side) != "xywh":
+            boxes = from_xyxy(self.bounds(objects, side), "xywh")
         return {"bbox": boxes.tolist(), "area": (boxes[:, 2] * boxes[:, 3]).tolist()}
 
-    def _in_our_format(self, given: Any, boxes: Tensor) -> Tensor:
-        stated = stated_format(given)
-        if stated in ("", self.options.box_format) or boxes.shape[1:] != (4,):
+    def _in_format_of(self, side: Side, given: Any, boxes: Tensor) -> Tensor:
+        stated, wanted = stated_format(given), self.options.format_of(side)
+        if stated in ("", wanted) or boxes.shape[1:] != (4,):
             return boxes
         exact = boxes.to(working_device(boxes.device)).double()
-        return from_xyxy(to_xyxy(exact, stated), self.options.box_format)
+        return from_xyxy(to_xyxy(exact, stated), wanted)

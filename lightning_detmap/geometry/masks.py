@@ -8,20 +8,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_detmap.geometry import rle
 from lightning_detmap.geometry.base import (
-    CocoEntry,
     Geometry,
     ShapePairs,
     Shapes,
     Window,
     intersection_over_union,
 )
+from lightning_detmap.geometry.coco_entries import CocoEntry, encode, mask_tools, rle_of
 from lightning_detmap.inputs.batch import Objects
 from lightning_detmap.inputs.fields import Field, Side, as_tensor
 from lightning_detmap.ops.bits import count_bits, pack_bits
@@ -86,11 +84,11 @@ class Masks(Shapes):
 class MaskGeometry(Geometry[Masks]):
     iou_type = "segm"
     has_exact_area = True
-    has_coordinates = False
+    is_in_torchmetrics = True
 
     @override
     def fields(self) -> Sequence[Field]:
-        return [Field("masks", ("H", "W"), mend=_without_channel, pack=_pack_both_sides)]
+        return [Field("masks", ("H", "W"), pack=_pack_both_sides)]
 
     @override
     def shapes(self, objects: Objects, side: Side) -> Masks:
@@ -145,22 +143,16 @@ class MaskGeometry(Geometry[Masks]):
         return [Outline([], region.copy()) for region in small]
 
     @override
-    def from_coco(self, entries: Sequence[CocoEntry], image: CocoEntry) -> dict[str, Tensor]:
-        masks = [rle.mask_tools().decode(rle.rle_of(entry, image)) for entry in entries]
-        return {"masks": torch.from_numpy(np.array(masks, dtype=np.uint8))}
+    def from_coco(self, entry: CocoEntry, image: CocoEntry, side: Side) -> dict[str, Any]:
+        return {"masks": torch.from_numpy(mask_tools().decode(rle_of(entry, image)))}
 
     @override
     def to_coco(self, image: Mapping[str, Any], objects: Objects, side: Side) -> dict[str, list]:
-        encoded = [rle.encode(mask) for mask in _cut(_masks_of(image, objects)).cpu().numpy()]
+        encoded = [encode(mask) for mask in _cut(_masks_of(image, objects)).cpu().numpy()]
         return {
             "segmentation": encoded,
-            "area": [int(rle.mask_tools().area(one)) for one in encoded],
+            "area": [int(mask_tools().area(one)) for one in encoded],
         }
-
-
-def _without_channel(given: Any, masks: Tensor) -> Tensor:
-    """torchvision's Mask R-CNN gives (n, 1, H, W)."""
-    return masks[:, 0] if masks.ndim == 4 and masks.shape[1] == 1 else masks
 
 
 def _masks_of(image: Mapping[str, Any], objects: Objects) -> Tensor:

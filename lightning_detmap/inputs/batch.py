@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_detmap.inputs.fields import Field, Side
+from lightning_detmap.inputs.sample_ids import SampleId
 from lightning_detmap.ops.devices import working_device
 
 
@@ -26,7 +27,7 @@ class Objects:
 class Batch:
     detections: Objects
     targets: Objects
-    ids: list[int | None]  # per image
+    ids: list[SampleId | None]  # per image
     cost: int  # of matching it, in boxes
 
     @property
@@ -38,14 +39,16 @@ def join_batches(
     batches: Sequence[Batch], fields: dict[Side, tuple[Field, ...]], device: torch.device
 ) -> Batch:
     return Batch(
-        _join([batch.detections for batch in batches], fields["preds"], device),
-        _join([batch.targets for batch in batches], fields["target"], device),
+        join_objects([batch.detections for batch in batches], fields["preds"], device),
+        join_objects([batch.targets for batch in batches], fields["target"], device),
         list(chain.from_iterable(batch.ids for batch in batches)),
         sum(batch.cost for batch in batches),
     )
 
 
-def _join(parts: Sequence[Objects], fields: Sequence[Field], device: torch.device) -> Objects:
+def join_objects(
+    parts: Sequence[Objects], fields: Sequence[Field], device: torch.device
+) -> Objects:
     def column(pieces: list[Any], row_shape: tuple[int, ...]) -> Tensor:
         with suppress(TypeError, ValueError, RuntimeError):  # some lack it, or are on other devices
             return torch.cat(pieces).to(device)

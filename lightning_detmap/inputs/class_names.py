@@ -9,15 +9,20 @@ ClassNames = Sequence[Any] | Mapping[Any, Any]
 
 
 def read_class_names(class_names: ClassNames | None) -> dict[int, str]:
-    """From a list, or a dict by label. Files give keys such as "3" and names such as 7."""
+    """From a list, or a dict either way round. Files give keys such as "3" and names such as 7."""
     if class_names is None:
         return {}
-    problem = f"Expected `class_names` as a list, or a dict by label, but got {class_names!r:.80}"
+    problem = f"Expected `class_names` as a list, or a dict of labels, but got {class_names!r:.80}"
     if isinstance(class_names, str | bytes | set | frozenset):
         raise ValueError(problem)
     try:
         items = class_names.items() if isinstance(class_names, Mapping) else enumerate(class_names)
-        return {int(label): str(name) for label, name in items}
+        pairs = list(items)
+        if not all(
+            str(key).removeprefix("-").isdecimal() or not isinstance(key, str) for key, _ in pairs
+        ):
+            pairs = [(label, name) for name, label in reversed(pairs)]  # the first name wins
+        return {int(label): str(name) for label, name in pairs}
     except (TypeError, ValueError):
         raise ValueError(problem) from None
 

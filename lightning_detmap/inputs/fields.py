@@ -51,6 +51,7 @@ class Field:
 LABELS = Field("labels")  # read first, since it gives the number of objects
 SCORES = Field("scores", sides=("preds",))
 AREA = Field("area", sides=("target",), optional=True)
+RESULT_AREA = Field("result_area", sides=("preds",), optional=True)  # as pycocotools reads a file
 
 
 def field_table(
@@ -58,7 +59,7 @@ def field_table(
 ) -> dict[Side, tuple[Field, ...]]:
     """Each side's fields besides the labels."""
     flags = [Field(rules.flag_key, sides=("target",), optional=True)] if rules.flag_key else []
-    fields = [*of_geometries, SCORES, AREA, *flags]
+    fields = [*of_geometries, SCORES, AREA, RESULT_AREA, *flags]
     # Where two geometries read one key, the one that requires it comes last and so decides.
     fields.sort(key=lambda field: not field.optional)
     return {
@@ -72,7 +73,10 @@ def as_tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         plain = value if type(value) is Tensor else value.as_subclass(Tensor)
         return plain.detach() if plain.requires_grad else plain
-    return torch.from_numpy(np.array(value, order="C"))
+    if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
+        return torch.stack([as_tensor(row).to(value[0].device) for row in value])
+    array = np.array(value, order="C")
+    return torch.from_numpy(np.array(array.tolist()) if array.dtype == object else array)
 
 
 def has_fractions(labels: Tensor) -> bool:

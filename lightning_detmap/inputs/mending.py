@@ -17,12 +17,14 @@ from lightning_detmap.inputs.fields import (
     widen,
 )
 
+_LEFT_BEHIND = (
+    "A transform such as `SanitizeBoundingBoxes` may have removed objects from the other fields "
+    "only: have its `labels_getter` return this field too, or drop the field."
+)
+
 
 class FieldReader:
     def __init__(self, side: Side, images: Annotations) -> None:
-        if not isinstance(images, Sequence):
-            kind = type(images).__name__
-            raise ValueError(f"Expected `{side}` to be a list with one dict per image, not {kind}")
         self._side, self._images = side, images
 
     def objects(self, fields: Sequence[Field]) -> Objects:
@@ -43,8 +45,9 @@ class FieldReader:
 
     def _labels(self, image: int) -> Tensor:
         labels = self._tensor(image, LABELS)
-        if labels.ndim != 1 and labels.numel():
+        if labels.squeeze().ndim > 1 and labels.numel():
             raise self._wrong_shape(image, LABELS, "(n,)", labels)
+        labels = labels.flatten()
         if has_fractions(labels):
             odd = labels[labels.frac() != 0][0]
             raise ValueError(f"Expected {self._side}[{image}]['labels'] to be whole, not {odd}")
@@ -59,11 +62,13 @@ class FieldReader:
         if field.mend:
             value = field.mend(self._images[image][field.key], value)
         wanted = (count, *field.row_shape)
-        lengths = zip(wanted, value.shape, strict=False)
-        if value.ndim != len(wanted) or any(type(a) is int and a != b for a, b in lengths):
+        if (reshaped := _reshaped(value, wanted)) is None:
             shape = str(wanted).replace("'", "")
-            raise self._wrong_shape(image, field, f"{shape} like its labels", value)
-        return value
+            error = self._wrong_shape(image, field, f"{shape} like its labels", value)
+            if field.optional and value.ndim and len(value) > count:
+                raise ValueError(f"{error}. {_LEFT_BEHIND}")
+            raise error
+        return reshaped
 
     def _tensor(self, image: int, field: Field) -> Tensor:
         values: Any = self._images[image]
@@ -85,6 +90,15 @@ class FieldReader:
             f"Expected {self._side}[{image}][{field.key!r}] to have shape {expected}, "
             f"but got {tuple(value.shape)}"
         )
+
+
+def _reshaped(value: Tensor, wanted: tuple[int | str, ...]) -> Tensor | None:
+    """Axes of length 1 may be lacking or extra, as in (n, 1) scores or (n, 1, H, W) masks."""
+    fixed = [length for length in wanted if isinstance(length, int)]
+    split = value.ndim - (len(wanted) - len(fixed))
+    if split < 0 or [n for n in value.shape[:split] if n != 1] != [n for n in fixed if n != 1]:
+        return None
+    return value.reshape(*fixed, *value.shape[split:])
 
 
 def _join(parts: list[Tensor], field: Field) -> Tensor:

@@ -5,26 +5,31 @@ batch, and its Python overhead is most of a small batch's cost. `mending` reads 
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_detmap.inputs.batch import Batch, Objects
-from lightning_detmap.inputs.fields import LABELS, Annotations, Field, has_fractions, widen
+from lightning_detmap.inputs.containers import per_image
+from lightning_detmap.inputs.fields import LABELS, Annotations, Field, Side, has_fractions, widen
 from lightning_detmap.inputs.mending import FieldReader
 from lightning_detmap.inputs.sample_ids import SampleIds, read_ids
 from lightning_detmap.rules.settings import Settings
 
-_LISTS, _PLAIN = (list, tuple), {Tensor}
+_PLAIN = {Tensor}
 _WIDE_FLOATS = (torch.float32, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 _cat, _numel = torch.cat, Tensor.numel
+_keys: Any = dict.keys  # raises for an image that is no dict
 
 
 def read_batch(
     preds: Annotations, target: Annotations, ids: SampleIds | None, settings: Settings
 ) -> Batch:
     of_preds, of_target = settings.fields["preds"], settings.fields["target"]
+    if type(preds) is not list or type(target) is not list:
+        preds, target = per_image(preds, "preds", of_preds), per_image(target, "target", of_target)
     detections = _read_fast(preds, of_preds) or FieldReader("preds", preds).objects(of_preds)
     targets = _read_fast(target, of_target) or FieldReader("target", target).objects(of_target)
     if len(preds) != len(target):
@@ -44,12 +49,21 @@ def read_batch(
     return Batch(detections, targets, read_ids(ids, len(preds)), cost)
 
 
+def read_side(images: Annotations, side: Side, settings: Settings) -> Objects:
+    """The predictions or the targets alone."""
+    fields, reader = settings.fields[side], FieldReader(side, images)
+    objects = _read_fast(images, fields) or reader.objects(fields)
+    for field in fields:
+        if field.pack:
+            tensors = reader.tensors(field, objects.counts)
+            objects.columns[field.key], _ = field.pack(tensors, [one[:0] for one in tensors])
+    return objects
+
+
 def _read_fast(images: Annotations, fields: Sequence[Field]) -> Objects | None:
     """None unless one `cat` per field gives the columns exactly."""
-    if not isinstance(images, _LISTS):
-        return None
     try:
-        keys = set().union(*map(dict.keys, images))
+        keys = set[str]().union(*map(_keys, images))
         parts = [image["labels"] for image in images]
         counts, labels = [*map(_numel, parts)], _cat(parts)
         if labels.dtype not in _INTEGERS:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from lightning_detmap.inputs.batch import Batch, join_batches
+from lightning_detmap.inputs.fields import RESULT_AREA
+from lightning_detmap.inputs.sample_ids import SampleId
 from lightning_detmap.matching.greedy import Assignment, assign
 from lightning_detmap.matching.grouping import GroupedDetections, group_detections
 from lightning_detmap.matching.pairs import candidate_pairs, passing_pairs
@@ -17,6 +19,7 @@ from lightning_detmap.ops.threads import engine_mode
 from lightning_detmap.rules.protocols import CONFUSION_CONFIDENCE, confusion_rules
 from lightning_detmap.rules.settings import MatchMode, Settings
 from lightning_detmap.state.records import (
+    TEXT_IDS,
     ConfusionTable,
     DetectionTable,
     ImageTable,
@@ -44,6 +47,7 @@ def match_batches(
             if settings.extended_summary and mode == settings.headline(mode.iou_type):
                 similarities[str(mode)] = _similarity_table(batch, mode)
         target_ranges = torch.stack([*batch.target_ranges.values()], 1)
+        text_ids = [one if isinstance(one, str) else None for one in joined.ids]
         confused = settings.iou_types if settings.confusion_matrix else ()
         return MatchRecords(
             _image_table(batch, joined.ids),
@@ -57,6 +61,7 @@ def match_batches(
             matches,
             {iou_type: _confusion_table(batch, iou_type) for iou_type in confused},
             similarities,
+            {TEXT_IDS: text_ids} if any(one is not None for one in text_ids) else {},
         )
 
 
@@ -66,7 +71,7 @@ def match_groups(batch: PreparedBatch, grouped: GroupedDetections) -> Assignment
     return assign(passing_pairs(grouped), grouped.rows.shape[0], ranges, batch.flagged, bits)
 
 
-def _image_table(batch: PreparedBatch, ids: list[int | None]) -> ImageTable:
+def _image_table(batch: PreparedBatch, ids: list[SampleId | None]) -> ImageTable:
     def invalid(objects: PreparedObjects) -> Tensor:
         valid = reduce(torch.logical_and, (shapes.valid for shapes in objects.shapes.values()))
         return objects.per_image(nonzero(~valid)).int()
@@ -75,8 +80,8 @@ def _image_table(batch: PreparedBatch, ids: list[int | None]) -> ImageTable:
     if ids.count(None) == len(ids):
         numbers, has_id = torch.zeros_like(ones), torch.zeros_like(ones, dtype=torch.bool)
     else:
-        numbers = ones.new_tensor([number or 0 for number in ids])
-        has_id = ones.new_tensor([number is not None for number in ids], dtype=torch.bool)
+        numbers = ones.new_tensor([one if isinstance(one, int) else 0 for one in ids])
+        has_id = ones.new_tensor([isinstance(one, int) for one in ids], dtype=torch.bool)
     return ImageTable(ones, numbers, has_id, invalid(batch.detections), invalid(batch.targets))
 
 
@@ -96,7 +101,7 @@ def _match_table(batch: PreparedBatch, grouped: GroupedDetections) -> MatchTable
 
 def _detection_ranges(batch: PreparedBatch, mode: MatchMode, grouped: GroupedDetections) -> Tensor:
     shapes = batch.detections.shapes[mode.iou_type]
-    ranges = area_ranges(shapes.area, grouped.rules)
+    ranges = area_ranges(batch.detections.area(mode.iou_type, RESULT_AREA), grouped.rules)
     # An invalid detection has no area to trust, so it is a false positive in every range.
     ranges.index_fill_(0, nonzero(~shapes.valid), (1 << len(grouped.rules.area_bounds)) - 1)
     return ranges.index_fill_(0, grouped.over_cap, 0)

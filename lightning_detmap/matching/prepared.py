@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_detmap.geometry.base import Shapes
 from lightning_detmap.inputs.batch import Batch, Objects
-from lightning_detmap.inputs.fields import AREA, SCORES, Side
+from lightning_detmap.inputs.fields import AREA, SCORES, Field, Side
 from lightning_detmap.matching.threshold_bits import area_ranges
 from lightning_detmap.ops.indexing import extremes, nonzero, owners, take
 from lightning_detmap.rules.settings import Settings
@@ -38,6 +38,11 @@ class PreparedObjects:
         return (
             column if column is None or self.given_rows is None else take(column, self.given_rows)
         )
+
+    def area(self, iou_type: str, stated: Field) -> Tensor:
+        """(n,) the value of the `stated` field where it is above 0, and else the shape's own."""
+        own, given = self.shapes[iou_type].area, self.column(stated.key)
+        return own if given is None else torch.where(given > 0, given.double(), own)
 
     def per_image(self, rows: Tensor) -> Tensor:
         """(images,) how many of these rows each image has."""
@@ -82,9 +87,7 @@ class PreparedBatch:
 
     def _target_ranges(self, iou_type: str) -> Tensor:
         exact = [kind for kind, one in self.settings.geometries.items() if one.has_exact_area]
-        area = self.targets.shapes[exact[0] if exact else iou_type].area.double()
-        if (given := self.targets.column(AREA.key)) is not None:
-            area = torch.where(given > 0, given.double(), area)
+        area = self.targets.area(exact[0] if exact else iou_type, AREA).double()
         ranges = area_ranges(area, self.settings.rules[iou_type])
         for ignored in (self.flagged, self.targets.shapes[iou_type].ignored()):
             if ignored is not None:

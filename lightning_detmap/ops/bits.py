@@ -28,7 +28,7 @@ def _as_words(rows: Tensor) -> Tensor:
 
 def count_bits(words: Tensor) -> Tensor:
     """The number of set bits in each int64."""
-    if words.is_cpu:
+    if words.is_cpu and hasattr(np, "bitwise_count"):  # since NumPy 2
         return torch.from_numpy(np.bitwise_count(words.numpy().view(np.uint64)))
     words = words - (words >> 1 & 0x5555555555555555)
     words = (words & 0x3333333333333333) + (words >> 2 & 0x3333333333333333)

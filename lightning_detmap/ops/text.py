@@ -23,3 +23,8 @@ def printable(name: str) -> str:
 def encodable(text: str, encoding: str) -> str:
     """With the characters that the encoding lacks spelled out."""
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def as_file_name(text: str) -> str:
+    """With "_" for what a file system or a template would read as more than text."""
+    return "".join(char if char.isalnum() or char in "_-" else "_" for char in text)

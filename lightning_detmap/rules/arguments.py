@@ -1,11 +1,16 @@
 """`MeanAP`'s arguments, checked and turned into `Settings`."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
+
+import numpy as np
 
 from lightning_detmap.geometry import GEOMETRIES
+from lightning_detmap.geometry.base import GeometryOptions
+from lightning_detmap.geometry.box_formats import BoxFormat
+from lightning_detmap.inputs.fields import as_tensor
 from lightning_detmap.rules.protocols import PRESETS, EvalProtocol
 
 MAX_AREA_RANGES = 62  # a detection's area ranges are the bits of one integer
@@ -16,16 +21,33 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise ValueError(f"Expected `{name}` to be one of {list(choices)}, but got {value!r}")
 
 
+def read_choice(name: str, value: Any, choices: Collection[str]) -> Any:
+    """In any case, or as an enum's member such as torchvision's `BoundingBoxFormat.XYXY`."""
+    text = getattr(value, "name", value)
+    text = text.lower() if isinstance(text, str) and text.lower() in choices else text
+    check_choice(name, text, choices)
+    return str(text)
+
+
 def check_flag(name: str, value: object) -> None:
-    if not isinstance(value, bool):
+    if not isinstance(value, bool | np.bool_):
         raise ValueError(f"Expected `{name}` to be True or False, but got {value!r}")
 
 
-def read_iou_types(iou_type: str | Sequence[str]) -> tuple[str, ...]:
-    names = iou_type if isinstance(iou_type, list | tuple) and iou_type else [iou_type]
-    for name in names:
-        check_choice("iou_type", name, dict.fromkeys(kind.iou_type for kind in GEOMETRIES))
-    return tuple(dict.fromkeys(map(str, names)))
+def read_iou_types(iou_type: Any) -> tuple[str, ...]:
+    is_several = isinstance(iou_type, Iterable) and not isinstance(iou_type, str)
+    names = (sorted if isinstance(iou_type, Set) else list)(iou_type) if is_several else []
+    known = dict.fromkeys(kind.iou_type for kind in GEOMETRIES)
+    return tuple(
+        dict.fromkeys(read_choice("iou_type", name, known) for name in names or [iou_type])
+    )
+
+
+def read_geometry_options(box_format: Any, target_box_format: Any) -> GeometryOptions:
+    formats = get_args(BoxFormat)
+    if target_box_format is not None:
+        target_box_format = read_choice("target_box_format", target_box_format, formats)
+    return GeometryOptions(read_choice("box_format", box_format, formats), target_box_format)
 
 
 def read_protocol(
@@ -38,8 +60,7 @@ def read_protocol(
     area_ranges: Mapping[str, Sequence[float]] | None,
 ) -> tuple[EvalProtocol, frozenset[str]]:
     """A preset with the user's grids in place of its own, and which of its fields those are."""
-    check_choice("protocol", name, PRESETS)
-    rules = PRESETS[name]
+    rules = PRESETS[read_choice("protocol", name, PRESETS)]
     for argument, value, defined in [
         ("rec_thresholds", rec_thresholds, rules.integration == "mean"),
         ("max_detection_thresholds", caps, rules.caps),
@@ -60,15 +81,24 @@ def read_protocol(
         given["area_ranges"] = _named_ranges(area_ranges)
     if uncap_dense is not None:
         check_flag("uncap_dense", uncap_dense)
-        given["uncap_dense"] = uncap_dense and bool(rules.caps)
+        given["uncap_dense"] = bool(uncap_dense and rules.caps)
     return replace(rules, **given), frozenset(given)
 
 
 def _numbers(name: str, values: Any, low: float, high: float) -> tuple[float, ...]:
     problem = f"Expected `{name}` to be a list of numbers from {low} to {high}, but got {values!r}"
     try:
-        numbers = () if values is None else tuple(map(float, values))
-    except (TypeError, ValueError):
+        values = (
+            (sorted if isinstance(values, Set) else list)(values)
+            if isinstance(values, Set | Iterator | ValuesView)
+            else values
+        )
+        array = as_tensor([] if values is None else values).cpu().flatten()
+        # float32(0.55) stands for 0.55, which its shortest text gives back.
+        numbers = tuple(
+            float(str(one)) for one in (array.float() if array.itemsize < 4 else array).numpy()
+        )
+    except (TypeError, ValueError, RuntimeError):
         raise ValueError(problem) from None
     if isinstance(values, str) or not all(low <= number <= high for number in numbers):
         raise ValueError(problem)

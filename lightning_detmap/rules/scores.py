@@ -53,6 +53,7 @@ def check_fitness_weights(weights: Mapping[str, float], known: list[str]) -> dic
     """The weights that are not zero."""
     if not isinstance(weights, Mapping):
         raise ValueError(f"Expected `fitness_weights` like {DEFAULT_FITNESS}, but got {weights!r}")
+    weights = {name: one.item() if hasattr(one, "item") else one for name, one in weights.items()}
     for name, weight in weights.items():
         if name not in known:
             raise ValueError(

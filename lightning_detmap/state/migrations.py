@@ -10,7 +10,7 @@ Columns = dict[str, dict[str, Tensor]]  # by stored table, then by column
 
 def _from_version_1(header: dict[str, Any], stored: Columns) -> None:
     settings = header["settings"]
-    settings["uncap_dense"] = False
+    settings["uncap_dense"], header["texts"] = False, {}
     renamed = {
         "scores": "confidences",
         "rank": "turn",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from lightning_detmap.ops.indexing import (
 )
 
 T = TypeVar("T", bound="Table")
+TEXT_IDS = "text_ids"  # the sample ids that are strings
 
 
 @dataclass
@@ -43,7 +44,7 @@ class ImageTable(Table):
     """One row per image."""
 
     ids: Tensor  # (images,) int64
-    has_id: Tensor  # bool
+    has_id: Tensor  # bool: whether it has an integer id
     bad_detections: Tensor  # how many are not valid
     bad_targets: Tensor
 
@@ -93,6 +94,7 @@ class MatchRecords:
     matches: dict[str, MatchTable]  # by mode
     confusions: dict[str, ConfusionTable]  # by IoU type, if asked for
     similarities: dict[str, SimilarityTable]  # by mode, if asked for
+    texts: dict[str, list[Any]]  # by name, plain data for each image. Absent if all are None.
 
     @property
     def device(self) -> torch.device:
@@ -103,7 +105,18 @@ class MatchRecords:
         return replace(self, images=replace(self.images, ids=numbers, has_id=has_id))
 
     def select_images(self, images: Tensor) -> "MatchRecords":
-        return _combined([self], lambda tables: tables[0].select_images(images))
+        chosen = images.tolist() if self.texts else []
+        texts = {name: [values[i] for i in chosen] for name, values in self.texts.items()}
+        return _combined([self], lambda tables: tables[0].select_images(images), texts)
+
+    def text(self, name: str) -> list[Any]:
+        return self.texts.get(name) or [None] * self.images.ids.shape[0]
+
+    def sample_ids(self) -> list[int | str]:
+        """Each image's id, or else its position."""
+        numbers = self.images.ids.where(self.images.has_id, positions(self.images.ids)).tolist()
+        pairs = zip(self.text(TEXT_IDS), numbers, strict=True)
+        return [number if text is None else text for text, number in pairs]
 
 
 def join_records(parts: Sequence[MatchRecords], device: torch.device) -> MatchRecords:
@@ -113,26 +126,39 @@ def join_records(parts: Sequence[MatchRecords], device: torch.device) -> MatchRe
             *(torch.cat([one.to(device) for one in pieces]) for pieces in columns)
         )
 
-    return parts[0] if len(parts) == 1 and parts[0].device == device else _combined(parts, join)
+    if len(parts) == 1 and parts[0].device == device:
+        return parts[0]
+    names = dict.fromkeys(name for part in parts for name in part.texts)
+    return _combined(
+        parts, join, {name: [v for one in parts for v in one.text(name)] for name in names}
+    )
 
 
 def in_dataset_order(records: MatchRecords) -> MatchRecords:
-    """The first image of each id, by id, then the images without ids as they came."""
+    """The first image of each id, by integer and then by text, then those without ids."""
     images = records.images
     known = nonzero(images.has_id)
     ids, order = take(images.ids, known).sort(stable=True)
-    unique = take(take(known, order), nonzero(starts_run(ids)))
-    wanted = torch.cat([unique, nonzero(~images.has_id)])
+    rest = nonzero(~images.has_id)
+    if texts := records.texts.get(TEXT_IDS):
+        first = {texts[i]: i for i in reversed(range(len(texts))) if texts[i] is not None}
+        unnamed = [i for i in rest.tolist() if texts[i] is None]
+        rest = rest.new_tensor([first[text] for text in sorted(first)] + unnamed)
+    wanted = torch.cat([take(take(known, order), nonzero(starts_run(ids))), rest])
     return records if torch.equal(wanted, positions(images.ids)) else records.select_images(wanted)
 
 
-def _combined(parts: Sequence[MatchRecords], combine: Callable[[list], Table]) -> MatchRecords:
+def _combined(
+    parts: Sequence[MatchRecords], combine: Callable[[list], Table], texts: dict[str, list[Any]]
+) -> MatchRecords:
     """Each table of the result is made from that table of every part."""
 
-    def field(values: tuple) -> Table | dict[str, Table]:
+    def field(values: list) -> Any:
         if isinstance(values[0], Table):
-            return combine([*values])
+            return combine(values)
         return {key: combine([one[key] for one in values]) for key in values[0]}
 
-    by_field = zip(*(vars(part).values() for part in parts), strict=True)
-    return MatchRecords(*map(field, by_field))  # type: ignore[arg-type]
+    names = vars(parts[0]).keys() - {"texts"}
+    return MatchRecords(
+        **{name: field([getattr(one, name) for one in parts]) for name in names}, texts=texts
+    )

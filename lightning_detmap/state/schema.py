@@ -1,7 +1,7 @@
 """The stored form of the match records: what ranks exchange, and what `state_dict` holds.
 
 It is one byte tensor. Eight bytes give the length of a JSON header, which has the version, the
-settings, and the type and shape of each column that follows it.
+settings, the records' `texts`, and the type and shape of each column that follows it.
 
 A change to `SCHEMA` needs a new `STATE_VERSION`, and a step in `migrations`.
 """
@@ -47,7 +47,7 @@ def pack_records(records: MatchRecords, settings: Settings) -> Tensor:
         for name, columns in stored.items()
     }
     header = {"version": STATE_VERSION, "settings": _described(settings), "tables": layout}
-    text = json.dumps(header).encode()
+    text = json.dumps(header | {"texts": records.texts}).encode()
     text += b" " * (-len(text) % _ALIGNMENT)
     start = torch.frombuffer(bytearray(len(text).to_bytes(8, "little") + text), dtype=torch.uint8)
     pieces = [start.to(records.device)]
@@ -83,7 +83,7 @@ def unpack_records(data: Tensor, settings: Settings) -> MatchRecords:
                 f"Can't use a MeanAP state with {name}={theirs.get(name)} "
                 f"where {name}={ours.get(name)}"
             )
-    return _from_columns(stored)
+    return _from_columns(stored, header["texts"])
 
 
 def _to_columns(records: MatchRecords) -> Columns:
@@ -96,16 +96,16 @@ def _to_columns(records: MatchRecords) -> Columns:
     return stored
 
 
-def _from_columns(stored: Columns) -> MatchRecords:
+def _from_columns(stored: Columns, texts: dict[str, list]) -> MatchRecords:
     fields: dict[str, Any] = {name: {} for name, schema in SCHEMA.items() if schema.is_keyed}
     for stored_name, columns in stored.items():
         name, _, key = stored_name.partition("/")
         (fields[name] if key else fields)[key or name] = SCHEMA[name].kind(**columns)
-    return MatchRecords(**fields)
+    return MatchRecords(**fields, texts=texts)
 
 
 def _described(settings: Settings) -> dict[str, Any]:
     return settings.describe() | {
-        "extended_summary": settings.extended_summary,
-        "confusion_matrix": settings.confusion_matrix,
+        "extended_summary": bool(settings.extended_summary),
+        "confusion_matrix": bool(settings.confusion_matrix),
     }

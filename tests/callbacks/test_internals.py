@@ -29,9 +29,10 @@ def test_every_name_that_we_rely_on_exists(package, tmp_path):
     loop_names = "run setup_data max_batches restarting _combined_loader _is_sequential _has_run"
     callback_names = "_every_n_train_steps _train_time_interval _enable_version_counter"
     owners = [
-        (trainer, "_checkpoint_connector _logger_connector"),
+        (trainer, "_checkpoint_connector _logger_connector _results"),
         (trainer._checkpoint_connector, "dump_checkpoint"),
-        (trainer._logger_connector, "metrics"),
+        (trainer._logger_connector, "metrics on_batch_end"),
+        (trainer.lightning_module, "_current_fx_name"),
         (epochs, "_batches_that_stepped"),
         (epochs.val_loop, loop_names),
         (trainer.checkpoint_callback, f"{callback_names} _monitor_candidates"),

@@ -146,7 +146,7 @@ def test_a_batch_whose_step_returns_none_is_skipped(skipped, extract, tmp_path, 
     kept = [pair for i, pair in enumerate(zip(*IMAGES, strict=True)) if i // 3 != skipped]
     assert callback.best_record["scores"]["map"] == mean_ap(*columns(kept)).map
     [sentence] = [str(w.message) for w in recwarn if "/lightning_detmap/" in w.filename]
-    assert "None for 1 of 7 batches" in sentence
+    assert "for 1 of 7 batches" in sentence
 
 
 def test_a_step_that_never_returns_anything_fails_in_the_sanity_check(tmp_path):

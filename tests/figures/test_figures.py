@@ -144,18 +144,20 @@ PICTURE = torch.linspace(0, 1, 60).expand(3, 40, 60)
         torch.stack([(PICTURE - 0.45) / 0.22] * 6),
         [(PICTURE * 255).byte().permute(1, 2, 0).numpy()] * 6,
         [PICTURE[:1].bfloat16()] * 6,
+        [PICTURE[0]] * 6,
+        [(PICTURE[:1] * 9000).expand(13, -1, -1)] * 6,
     ],
 )
 def test_the_gallery_keeps_and_marks_the_first_images(images, iou_type):
     boxes = [[0, 0, 30, 20], [40, 0, 60, 20], [0, 20, 30, 40], [30, 20, 60, 40]]
     found = add_masks([pred([boxes[i] for i in (0, 1, 2, 3)], [0.9, 0.8, 0.1, 0.9])])
     truth = add_masks([target([boxes[i] for i in (0, 2, 3)], iscrowd=[0, 0, 1])])
-    gallery = Gallery(MeanAP(iou_type=iou_type).settings)
-    gallery.offer(StepOutput(found * 6, truth * 6, [9, 2, 7, 0, 1, 3], images))
+    gallery, step = Gallery(), StepOutput(found * 6, truth * 6, [9, 2, 7, 0, 1, 3], images)
+    gallery.offer(step, None, MeanAP(iou_type=iou_type).settings)
     drawn = gallery.drawn(iou_type, confidence=0.5)
     assert [image.title for image in drawn] == [f"Image {i}" for i in range(4)]
     _, pixels, objects = drawn[0]
-    np.testing.assert_allclose(pixels[0, [0, 240, -1], 1], [0, 128, 255], atol=3)
+    np.testing.assert_allclose(pixels[0, [0, 240, -1], 1], [0, 128, 255], atol=4)
     outcomes = {
         "true_positives": 0,
         "matched_targets": 0,

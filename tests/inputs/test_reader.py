@@ -1,7 +1,9 @@
 """Input as users have it gives the clean result. Bad input gets a clear error and loses nothing."""
 
+import collections
 import math
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +14,6 @@ from torchvision.ops import box_convert
 
 from lightning_detmap import MeanAP, mean_ap
 from lightning_detmap.ops.devices import working_device
-from tests import simulated_device
 from tests.scenes import add_masks, assert_close, convert, fed, pred, random_images, target
 
 BOX = [0, 0, 10, 10]
@@ -145,7 +146,7 @@ def test_every_tensor_is_made_on_the_inputs_device(protocol, device):
         assert_close(metric.report().ar, expected.ar)
 
 
-def test_a_device_without_float64_hands_over_to_the_cpu():
+def test_a_device_without_float64_hands_over_to_the_cpu(simulation):
     """As Apple's MPS does, the device refuses any float64 result."""
 
     class RefusesFloat64(list):
@@ -157,7 +158,7 @@ def test_a_device_without_float64_hands_over_to_the_cpu():
 
     images = random_images(0, flags=False)
     working_device.cache_clear()
-    with simulated_device.recording(RefusesFloat64()):
+    with simulation.recording(RefusesFloat64()):
         metric = fed(*images, device="sim")
         assert metric.report().to_dict() == mean_ap(*images).to_dict()
     working_device.cache_clear()
@@ -211,17 +212,15 @@ def test_a_broken_detection_is_a_false_positive(box, score, protocol):
     ("side", "key", "value", "message"),
     [
         (0, "boxes", torch.zeros(1, 5), r"preds\[1\]\['boxes'\].*\(1, 4\).*\(1, 5\)"),
-        (0, "boxes", torch.zeros(4), r"preds\[1\]\['boxes'\].*\(4,\)"),
         (0, "scores", torch.zeros(2), r"preds\[1\]\['scores'\].*\(1,\).*\(2,\)"),
-        (0, "scores", torch.zeros(1, 1), r"preds\[1\]\['scores'\]"),
         (0, "scores", ..., r"preds\[1\] to have 'scores'"),
-        (0, "labels", torch.tensor(0), r"preds\[1\]\['labels'\].*\(n,\)"),
+        (0, "labels", torch.zeros(2, 2), r"preds\[1\]\['labels'\].*\(n,\)"),
         (0, "labels", torch.tensor([0.5]), r"preds\[1\]\['labels'\].*whole"),
         (0, "labels", torch.tensor([math.nan]), r"preds\[1\]\['labels'\].*whole"),
         (1, "labels", ["cat"], r"target\[1\]\['labels'\].*numbers"),
         (1, "boxes", None, r"target\[1\]\['boxes'\].*numbers"),
         (1, "boxes", torch.zeros(0, 4), r"target\[1\]\['boxes'\]"),
-        (1, "iscrowd", torch.zeros(3), r"target\[1\]\['iscrowd'\]"),
+        (1, "iscrowd", torch.zeros(3), r"target\[1\]\['iscrowd'\].*SanitizeBoundingBoxes"),
         (1, "area", torch.zeros(0), r"target\[1\]\['area'\]"),
     ],
 )
@@ -246,7 +245,7 @@ def test_a_wrong_field_is_named_and_changes_nothing(side, key, value, message, m
         (([torch.zeros(1, 6)], [target([BOX])]), r"preds\[0\] to be a dict"),
         (([], [target([BOX])]), "0 and 1"),
         (([pred([], [])], [target([])], [1, 2]), "one per image"),
-        (([pred([], [])], [target([])], ["a.jpg"]), "integers"),
+        (([pred([], [])], [target([])], [0.5]), "integers or strings"),
         (([pred([], [])], [target([])], [2**70]), "64 bits"),
     ],
 )
@@ -315,3 +314,73 @@ def test_padding_rows_are_no_objects(options, fill, device):
 def test_a_negative_label_with_a_real_box_is_an_object():
     report = mean_ap([pred([BOX], [0.9], [-1])], [target([BOX, [0, 0, 0, 0]], [-1, -1])])
     assert (report.classes.tolist(), report.instances.tolist(), report.map) == ([-1], [1], 1)
+
+
+CONTAINERS = {
+    "tuple": tuple,
+    "generator": iter,
+    "deque": collections.deque,
+    "object array": lambda images: np.array(images, dtype=object),
+    "other mappings": lambda images: [collections.UserDict(image) for image in images],
+    "dict of lists": lambda images: {key: [image[key] for image in images] for key in images[0]},
+    "columns": lambda images: convert(images, lambda x: x[:, None]),
+    "leading axis": lambda images: convert(images, lambda x: x[None]),
+    "squeezed": lambda images: convert(images, torch.Tensor.squeeze),
+    "lists of tensors": lambda images: convert(images, list),
+}
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_containers_and_shapes_with_one_reading(container):
+    images = [add_masks(side) for side in random_images(1, images=20)]
+    expected = mean_ap(*images, iou_type=("segm", "bbox")).to_dict()
+    assert (
+        mean_ap(*map(CONTAINERS[container], images), iou_type=("segm", "bbox")).to_dict()
+        == expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("given", "tidy"),
+    [
+        ({"iou_thresholds": 0.5}, {"iou_thresholds": [0.5]}),
+        ({"iou_thresholds": torch.tensor([0.55, 0.7])}, {"iou_thresholds": [0.55, 0.7]}),
+        ({"iou_thresholds": {0.75, 0.5}}, {"iou_thresholds": [0.5, 0.75]}),
+        ({"max_detection_thresholds": np.array(3)}, {"max_detection_thresholds": [3]}),
+        ({"iou_type": {"segm"}}, {"iou_type": "segm"}),
+        ({"box_format": tv_tensors.BoundingBoxFormat.XYWH}, {"box_format": "xywh"}),
+        (
+            {"protocol": "VOC12", "confusion_matrix": np.True_},
+            {"protocol": "voc12", "confusion_matrix": True},
+        ),
+    ],
+)
+def test_options_with_one_reading(given, tidy):
+    assert MeanAP(**given).settings == MeanAP(**tidy).settings
+
+
+@pytest.mark.parametrize(
+    ("of_preds", "of_targets"), [("yxyx", "xyxy"), ("xyxy", "cxcywh"), ("xywh", "yxyx")]
+)
+def test_each_side_may_have_its_own_format(of_preds, of_targets):
+    def written(images, box_format):
+        if box_format == "yxyx":
+            return convert(images, lambda x: x[:, [1, 0, 3, 2]], ["boxes"])
+        return convert(images, lambda x: box_convert(x, "xyxy", box_format), ["boxes"])
+
+    preds, targets = random_images(2)
+    images = written(preds, of_preds), written(targets, of_targets)
+    assert everything(*images, box_format=of_preds, target_box_format=of_targets) == everything(
+        preds, targets
+    )
+
+
+def test_file_names_as_ids():
+    preds, targets = random_images(8, images=12)
+    metric, other, names = MeanAP(), MeanAP(), [f"{i:02d}.jpg" for i in range(12)]
+    metric.update(preds[5:], targets[5:], sample_ids=np.array(names[5:]))
+    other.update(preds[:7], targets[:7], sample_ids=map(Path, names[:7]))
+    metric.merge_state(other)
+    report, expected = metric.report(), mean_ap(preds, targets)
+    assert (report.images, report.scores) == (12, expected.scores)
+    assert report.worst_images[0].sample_id == names[expected.worst_images[0].sample_id]

@@ -8,7 +8,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_detmap import MeanAP, mean_ap
-from tests import simulated_device
 from tests.scenes import add_masks, convert, random_images
 
 # These make the host wait for the device: they return a value, or a size that depends on values.
@@ -47,28 +46,28 @@ class Tab(TorchDispatchMode):
         return sum(n for name, n in self.calls.items() if any(read in name for read in READS))
 
 
-def tabs(preds, targets):
+def tabs(simulation, preds, targets):
     """The operations of `update` and of `compute`, on the simulated device."""
     images = [convert(side, lambda x: x.to("sim")) for side in (preds, targets)]
     mean_ap(*images).summary()  # fills the caches
     metric = MeanAP()
     update, compute = Tab(), Tab()
-    with simulated_device.recording(update):
+    with simulation.recording(update):
         metric.update(*images, sample_ids=range(len(preds)))
-    with simulated_device.recording(compute):
+    with simulation.recording(compute):
         metric.compute()
     return update, compute
 
 
-def test_operations_do_not_grow_with_images_or_classes():
+def test_operations_do_not_grow_with_images_or_classes(simulation):
     preds, targets = random_images(0)
-    small = tabs(preds, targets)
+    small = tabs(simulation, preds, targets)
     for shift in (0, 10):
         copies = [
             [image | {"labels": image["labels"] + shift * i} for i in range(40) for image in side]
             for side in (preds, targets)
         ]
-        for few, many in zip(small, tabs(*copies), strict=True):
+        for few, many in zip(small, tabs(simulation, *copies), strict=True):
             assert many.operations <= few.operations + 10
             assert many.reads <= few.reads + 1
     assert small[0].operations <= 14

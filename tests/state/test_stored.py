@@ -50,7 +50,7 @@ def test_a_version_1_run_notices_other_data(tmp_path):
 
 
 def test_the_schema_lists_every_column():
-    assert list(schema.SCHEMA) == [field.name for field in fields(MatchRecords)]
+    assert [*schema.SCHEMA, "texts"] == [field.name for field in fields(MatchRecords)]
     for table in schema.SCHEMA.values():
         assert ("counts", *table.columns) == tuple(field.name for field in fields(table.kind))
     assert list(MIGRATIONS) == list(range(1, schema.STATE_VERSION))

@@ -4,7 +4,7 @@ import os
 from typing import NamedTuple
 
 from lightning_detmap.callbacks.checkpoints import storage
-from lightning_detmap.callbacks.checkpoints.record import RECORD_KEY, Record
+from lightning_detmap.callbacks.checkpoints.record import Record
 from lightning_detmap.callbacks.checkpoints.state import State, read_state
 from lightning_detmap.callbacks.failures import optional_work
 
@@ -57,7 +57,7 @@ def _state_in(
     except (OSError, ValueError):  # a plugin's own format: only the resumed state can vouch for it
         return _listed_state(path, resumed, resumed_from)
     try:
-        return read_state(checkpoint, key) or {}, checkpoint.get(RECORD_KEY)
+        return read_state(checkpoint, key) or {}, checkpoint.get(key)
     except ValueError:  # another run's, from a later release
         return {}, None
 

@@ -17,9 +17,11 @@ class ValidationHistory:
     def add(self, validation: Validation) -> None:
         self.latest, self._loaded = validation, None
 
-    def note_best(self, record: Record | None) -> None:
-        if self.latest and self.latest.record is record:
-            self._best = self.latest
+    def note_best(self, record: Record | None) -> bool:
+        """Whether it is the latest."""
+        is_latest = self.latest is not None and self.latest.record is record
+        self._best = self.latest if is_latest else self._best
+        return is_latest
 
     def note_loaded(self, record: Record | None) -> None:
         self._record_in_loaded_file = record

@@ -33,23 +33,39 @@ class Validation(NamedTuple):
         return {kind: value for kind, value in chosen.items() if value is not None}
 
 
-def make_record(trainer: Trainer, rule: Mapping[str, Any], loader: LoaderEvaluation) -> Record:
+def storage_key(prefix: str) -> str:
+    """Of one callback's record in a checkpoint, and of its state."""
+    return f"{RECORD_KEY}[{prefix}]" if prefix else RECORD_KEY
+
+
+def scoring_rule(loader: LoaderEvaluation) -> dict[str, Any]:
+    """What decides the scores, as plain data."""
+    settings = loader.keys.settings
+    return settings.describe() | {
+        "rec_thresholds": list(settings.protocol.recall_thresholds),
+        "fitness_weights": dict(loader.fitness_weights),
+    }
+
+
+def make_record(trainer: Trainer, loader: LoaderEvaluation) -> Record:
     return {
         "version": FORMAT_VERSION,
         "epoch": trainer.current_epoch,
         "global_step": trainer.global_step,
         "loader": loader.keys.group,
-        **rule,
+        **scoring_rule(loader),
         "scores": {name: plain_number(value) for name, value in loader.scores().items()},
         "reports": {iou_type: report.summary() for iou_type, report in loader.reports.items()},
     }
 
 
-def read_record(path: str | PathLike[str]) -> Record:
+def read_record(path: str | PathLike[str], prefix: str | None = None) -> Record:
     """Read what a checkpoint's weights scored, without running any of the file's code.
 
     Args:
         path: A checkpoint, local or at an fsspec URL.
+        prefix: That of the callback whose record to read. By default, of the one that saved the
+            file, or else the first.
 
     Returns:
         The scoring rule, the scores, and each class's AP and best threshold, as plain data.
@@ -58,13 +74,17 @@ def read_record(path: str | PathLike[str]) -> Record:
         ValueError: If the file is no checkpoint, has no record, or is from a later release.
     """
     checkpoint = peek(path)
-    if RECORD_KEY not in checkpoint:
+    states = checkpoint.get("callbacks", {})
+    keys = [key for key in checkpoint if str(key).partition("[")[0] == RECORD_KEY]
+    keys.sort(key=lambda key: not states.get(key, {}).get("own_name"))
+    key = next(iter(keys), None) if prefix is None else storage_key(prefix)
+    if key is None or key not in checkpoint:
         raise ValueError(
             f"{path} has no mAP record: it was saved without MeanAPCallback or MeanAPMonitor, "
             "or with weights that were not just validated"
         )
-    check_version(checkpoint[RECORD_KEY])
-    return checkpoint[RECORD_KEY]
+    check_version(checkpoint[key])
+    return checkpoint[key]
 
 
 def check_version(stored: Mapping[str, Any]) -> None:

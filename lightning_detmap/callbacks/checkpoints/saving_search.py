@@ -1,8 +1,10 @@
 """The search for the best model, where the best is the file with the best monitored score."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from pytorch_lightning import Trainer
 from typing_extensions import override
 
@@ -21,13 +23,12 @@ from lightning_detmap.callbacks.logging.keys import LoaderKeys
 class SavingSearch(BestSearch):
     def __init__(
         self,
-        scoring_rule: Mapping[str, Any],
         options: "internals.ModelCheckpoint",
         own_keys: LoaderKeys | None,
     ) -> None:
         """`own_keys` are those among which the monitored key is, unless the user logs it."""
         self._options, self._own_keys, self._key = options, own_keys, str(options.monitor)
-        super().__init__(scoring_rule, own_keys.loader if own_keys else 0)
+        super().__init__(own_keys.loader if own_keys else 0)
 
     @override
     def _begin_run(self) -> None:
@@ -89,8 +90,8 @@ class SavingSearch(BestSearch):
             self.best_record = self.files.best_record
 
     @override
-    def _rule(self) -> dict[str, Any]:
-        return super()._rule() | {"monitor": self._key, "mode": self._options.mode}
+    def _choice_rule(self) -> dict[str, Any]:
+        return {"monitor": self._key, "mode": self._options.mode}
 
     @override
     def _rank_record(self, trainer: Trainer, record: Record) -> None:
@@ -110,15 +111,21 @@ class SavingSearch(BestSearch):
         return trainer.state.fn == "fit" and self._keeps_files(trainer) and in_turn
 
     def _monitored_score(self, trainer: Trainer, epoch: EvaluationEpoch) -> float | None:
-        logged = trainer.callback_metrics.get(self._key)
-        score = epoch.loop.from_leading_rank(None if logged is None else float(logged))
-        if score is not None:
-            return score
-        if not self._own_keys or self._own_keys.loader >= len(epoch.loaders):
+        index = self.deciding_loader
+        if self._own_keys and index < len(epoch.loaders) and self._key in epoch.loaders[index].keys:
+            # Not from the logged metrics, where the user's code may have put another value.
+            score = epoch.loaders[index].logged_scores().get(self._key, math.nan)
+        else:
+            logged = trainer.callback_metrics.get(self._key)
+            given = epoch.loop.from_leading_rank(None if logged is None else float(logged))
+            if given is not None:
+                return given
             raise ValueError(
                 f"MeanAPCallback could not find the monitored key {self._key!r} among "
                 f"{list(trainer.callback_metrics)}: log it by the end of the validation."
             )
+        if not math.isnan(score):
+            return torch.tensor(score).item()  # as it is logged, and as files have stored it
         if not self._has_warned and not self._key.endswith("/fitness"):  # that has its own warning
             self._has_warned = True
             warn(trainer, f"{self._key} is undefined, so it chose no best model.")

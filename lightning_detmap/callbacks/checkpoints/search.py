@@ -13,10 +13,12 @@ from lightning_detmap.callbacks.checkpoints.record import (
     Record,
     Validation,
     make_record,
+    scoring_rule,
 )
 from lightning_detmap.callbacks.checkpoints.state import State
 from lightning_detmap.callbacks.checkpoints.weights import WeightSnapshot, checksums
 from lightning_detmap.callbacks.loaders.epoch import EvaluationEpoch
+from lightning_detmap.callbacks.loaders.evaluation import LoaderEvaluation
 from lightning_detmap.callbacks.loaders.loop import EvaluationLoop
 from lightning_detmap.callbacks.logging.diagnostics import warn
 
@@ -24,13 +26,15 @@ from lightning_detmap.callbacks.logging.diagnostics import warn
 class BestSearch:
     """Keeps the record of the validation with the best fitness. Every rank has the same."""
 
-    def __init__(self, scoring_rule: Mapping[str, Any], deciding_loader: int = 0) -> None:
-        self.scoring_rule, self.deciding_loader = scoring_rule, deciding_loader
+    def __init__(self, deciding_loader: int = 0) -> None:
+        self.deciding_loader = deciding_loader
         self._begin_run()
 
     def _begin_run(self) -> None:
         self.history = ValidationHistory()
         self.best_record: Record | None = None
+        self.best_loaders: list[LoaderEvaluation] = []  # unless the best is from before a resume
+        self._rule: dict[str, Any] = {}
         self._data: DataFacts | None = None
         self._may_have_other_data = False
 
@@ -50,15 +54,18 @@ class BestSearch:
         """As soon as it is scored, so that the user's own checkpoints get its record."""
         if not epoch.weights or self.deciding_loader >= len(epoch.loaders):
             return
-        record = make_record(trainer, self.scoring_rule, epoch.loaders[self.deciding_loader])
+        loader = epoch.loaders[self.deciding_loader]
+        record = make_record(trainer, loader)
         self.history.add(Validation(record, epoch.weights.checksums))
         if trainer.state.fn == "fit":
+            self._check_rule(trainer, scoring_rule(loader) | self._choice_rule())
             self._check_data(trainer, data_facts(record))
             self._rank_record(trainer, record)
 
     def after_validation(self, trainer: Trainer, epoch: EvaluationEpoch) -> None:
         """In `fit`, once every hook has put the training weights back."""
-        self.history.note_best(self.best_record)
+        if epoch.is_complete and self.history.note_best(self.best_record):
+            self.best_loaders = epoch.loaders
 
     def record_for(self, checkpoint: Mapping[str, Any]) -> Record | None:
         """The record that is true of a finished checkpoint's weights."""
@@ -68,19 +75,28 @@ class BestSearch:
     def state(self) -> State:
         return {
             "version": FORMAT_VERSION,
-            "rule": self._rule(),
+            "rule": self._rule,
             "data": self._data,
             "best_record": self.best_record,
         }
 
     def resume(self, trainer: Trainer, state: State) -> None:
-        self.best_record, self._data = state["best_record"], state["data"]
-        if changed := _differences(state["rule"], self._rule()):
-            self._start_afresh(trainer, "scoring rule", changed)
+        self.best_record, self._rule, self._data = (
+            state["best_record"],
+            state["rule"],
+            state["data"],
+        )
+        self.best_loaders = []
 
-    def _rule(self) -> dict[str, Any]:
-        """Scores can be compared if this is equal."""
-        return dict(self.scoring_rule)
+    def _choice_rule(self) -> dict[str, Any]:
+        """How the best is chosen among the scores."""
+        return {}
+
+    def _check_rule(self, trainer: Trainer, rule: dict[str, Any]) -> None:
+        """At a validation, since only then are the settings of the user's metric known."""
+        if changed := _differences(self._rule, rule):
+            self._start_afresh(trainer, "scoring rule", changed)
+        self._rule = rule
 
     def _rank_record(self, trainer: Trainer, record: Record) -> None:
         if _fitness(record) > _fitness(self.best_record):
@@ -94,7 +110,7 @@ class BestSearch:
         self._data, self._may_have_other_data = stable_facts(self._data, facts), False
 
     def _start_afresh(self, trainer: Trainer, what: str, details: list[str]) -> None:
-        self.best_record = self._data = None
+        self.best_record, self.best_loaders, self._data = None, [], None
         warn(
             trainer,
             f"The {what} has changed since this run began ({', '.join(details)}), so the search "

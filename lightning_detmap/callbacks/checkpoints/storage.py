@@ -61,9 +61,11 @@ def save_atomically(trainer: Trainer, path: str, run: str) -> None:
     save = strategy.save_checkpoint
 
     def write(checkpoint: dict[str, Any], options: dict[str, Any]) -> None:
-        save(checkpoint, f"{staging}/{name}", **options)
-        if is_a(strategy.checkpoint_io, "AsyncCheckpointIO"):
-            strategy.checkpoint_io.teardown()  # waits for the write
+        plugin: Any = strategy.checkpoint_io
+        # The file must be whole before it is moved, so it is written in this thread.
+        direct = plugin.checkpoint_io if is_a(plugin, "AsyncCheckpointIO") else plugin
+        with replaced(plugin, save_checkpoint=direct.save_checkpoint):
+            save(checkpoint, f"{staging}/{name}", **options)
 
     def save_then_move(checkpoint: dict[str, Any], filepath: str, **options: Any) -> None:
         try:

@@ -58,6 +58,13 @@ class SampleMarks:
         return _assigned(candidates)
 
 
+def rows_behind(targets: Sequence[Any], batch: Any, rows: int) -> list[int] | None:
+    """Which of a batch's rows each of the targets is, if only some were passed on."""
+    sequences = [one for one in _sequences(batch, rows) if len(one) == rows and one is not batch]
+    marks = SampleMarks([[sequence[row] for sequence in sequences] for row in range(rows)])
+    return marks.origins({"targets": list(targets)}).get(len(targets)) if targets else []
+
+
 def digest(sample: Any) -> Digest:
     everything = labels = 0
     for part in _parts(sample, width=None):

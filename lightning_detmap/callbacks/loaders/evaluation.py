@@ -1,71 +1,93 @@
 """One pass over one loader: takes in the steps' outputs and ends with reports."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
+from typing import Any, NamedTuple
 
 from lightning_detmap.callbacks.failures import optional_work
 from lightning_detmap.callbacks.loaders.identity import Identities, identify
+from lightning_detmap.callbacks.loaders.metric_input import InputLayout
 from lightning_detmap.callbacks.loaders.outputs import StepOutput
 from lightning_detmap.callbacks.loaders.tracking import ImageSource, LoadedSamples, LoaderTracker
 from lightning_detmap.callbacks.logging.gallery import Gallery
-from lightning_detmap.callbacks.logging.hints import CoordinateSample, sample_coordinates
 from lightning_detmap.callbacks.logging.keys import LoaderKeys
+from lightning_detmap.callbacks.logging.position_hints import CoordinateSample
+from lightning_detmap.callbacks.logging.predictions import PREDICTIONS, encoded_predictions
 from lightning_detmap.evaluator import Evaluator
+from lightning_detmap.inputs.containers import per_image
 from lightning_detmap.report import Report
 from lightning_detmap.state.exchange import gather_records
 from lightning_detmap.state.records import MatchRecords
 
 
+@dataclass
+class LoaderCounts:
+    batches: int = 0
+    skipped: int = 0  # batches without predictions
+    images: int = 0
+    given_ids: int = 0  # images that came with a sample id
+    unknown: int = 0  # images that have neither a sample id nor a source
+    not_given: int = 0  # images of the batches that were not passed on to be scored
+
+
 class RankShare(NamedTuple):
     """One rank's part of a loader."""
 
-    batches: int
-    skipped: int  # batches whose step returned None
-    images: int
-    unknown: int  # images that have neither a sample id nor a source
+    counts: LoaderCounts
+    layout: InputLayout | None
     sources: list[ImageSource]  # of the images without a sample id
     loaded: LoadedSamples | None
 
 
 class LoaderEvaluation:
     def __init__(
-        self, keys: LoaderKeys, evaluator: Evaluator, tracker: LoaderTracker | None, drawn: bool
+        self,
+        keys: LoaderKeys,
+        new_evaluator: Callable[[InputLayout | None], Evaluator],
+        tracker: LoaderTracker | None,
+        gallery: Gallery | None,
+        keeps_predictions: bool,
     ) -> None:
-        self.keys, self._evaluator, self._tracker = keys, evaluator, tracker
-        self.gallery = Gallery(evaluator.settings) if drawn else None
-        self.coordinates: CoordinateSample | None = None
+        self.keys, self._new_evaluator, self._tracker = keys, new_evaluator, tracker
+        self.gallery, self.coordinates = gallery, CoordinateSample()
+        self._evaluator = new_evaluator(None)
+        self._layout: InputLayout | None = None
         self._sources: list[ImageSource] = []
-        # This rank's counts until `finish`, and then those of all ranks.
-        self.batches = self.skipped = self.images = self.unknown = 0
-        self.given_ids = 0  # images that came with a sample id
+        self._predictions: list[Any] | None = [] if keeps_predictions else None
+        self.counts = LoaderCounts()  # of this rank until `finish`, and then of all
         self.identities: Identities | None = None
         self.reports: dict[str, Report] = {}
+        self.records: MatchRecords | None = None  # behind the reports, if predictions are kept
         self.has_given_confidence = False
 
-    def add(self, step: StepOutput | None, batch_idx: int) -> None:
-        self.batches += 1
+    def add(
+        self, step: StepOutput | None, batch: Any, batch_idx: int, layout: InputLayout | None = None
+    ) -> None:
+        """A `layout` is that of the user's metric, if the step was read from there."""
+        self.counts.batches += 1
         if step is None:
-            self.skipped += 1
+            self.counts.skipped += 1
             return
-        batch = self._evaluator.add(step.preds, step.targets, step.sample_ids)
-        count = len(batch.ids)
-        self.images += count
-        if step.sample_ids is None:
-            sources = self._tracker.sources(batch_idx, count) if self._tracker else None
-            self._sources += sources or []
-            self.unknown += 0 if sources else count
-            if sources and all(isinstance(one.sample, int) and not one.part for one in sources):
-                step = step._replace(sample_ids=[int(one.sample) for one in sources])
-        self.coordinates = self.coordinates or sample_coordinates(step, self._evaluator.settings)
+        if not self.counts.images:
+            self._adopt(layout)
+        settings = self._evaluator.settings
+        preds = per_image(step.preds, "preds", settings.fields["preds"])
+        targets = per_image(step.targets, "target", settings.fields["target"])
+        read = self._evaluator.add(preds, targets, step.sample_ids)
+        self.counts.images += len(preds)
+        ids = self._identify(targets, batch, batch_idx) if step.sample_ids is None else read.ids
+        self.counts.given_ids += 0 if step.sample_ids is None else len(preds)
+        self.coordinates.offer(read, targets)
+        if self._predictions is not None:
+            self._predictions += encoded_predictions(preds, targets, settings)
         if self.gallery:
             with optional_work("keep images to draw"):
-                self.gallery.offer(step)
+                self.gallery.offer(StepOutput(preds, targets, ids, step.images), batch, settings)
 
     def rank_share(self) -> RankShare:
         loaded = self._tracker.loaded_samples() if self._tracker else None
-        counts = self.batches, self.skipped, self.images, self.unknown
-        return RankShare(*counts, self._sources, loaded)
+        return RankShare(self.counts, self._layout, self._sources, loaded)
 
     def finish(
         self,
@@ -75,25 +97,23 @@ class LoaderEvaluation:
         confidences: Mapping[str, float],
     ) -> None:
         """Every rank calls this with every rank's share. `confidences` are by IoU type."""
-        totals = map(sum, zip(*(share[:4] for share in shares), strict=True))
-        self.batches, self.skipped, self.images, self.unknown = totals
-        self.given_ids = self.images - self.unknown - sum(len(one.sources) for one in shares)
-        records = self._evaluator.records()
-        loaded = [share.loaded for share in shares if share.loaded]
-        if len(loaded) == len(shares):
-            self.identities = identify(loaded, [share.sources for share in shares])
-            if not self.unknown and not self.given_ids:
-                records = records.with_ids(self.identities.ids[rank])
-        if len(shares) > 1:
-            records = gather_records(records, self._evaluator.settings)
-            if self.identities and not self.given_ids and _copies_differ(records):
-                self.identities = self.identities._replace(is_certain=False)
+        if not self.counts.images:
+            self._adopt(next((share.layout for share in shares if share.layout), None))
+        self.counts = LoaderCounts(
+            *map(sum, zip(*(astuple(one.counts) for one in shares), strict=True))
+        )
+        everything = self._evaluator.holding(self._all_records(shares, rank))
         if self.keys.settings.protocol.operating_point == "fixed":  # no data chooses that one
             confidences = {}
-        self.reports = self._evaluator.holding(records).reports(class_names, confidences)
+        self.reports = everything.reports(class_names, confidences)
+        if self._predictions is not None:
+            self.records = next(iter(everything.matches().values())).records
         self.has_given_confidence = bool(confidences)
-        self._evaluator = self._evaluator.holding(None)
-        self._tracker, self._sources = None, []
+        self._evaluator, self._tracker, self._sources = everything.holding(None), None, []
+
+    @property
+    def fitness_weights(self) -> Mapping[str, float]:
+        return self._evaluator.fitness_weights
 
     @property
     def fitness(self) -> float:
@@ -101,7 +121,7 @@ class LoaderEvaluation:
 
     def scores(self) -> dict[str, float]:
         """By name, without the group. NaN for undefined."""
-        prefix = self._evaluator.settings.type_prefix
+        prefix = self.keys.settings.type_prefix
         return {"fitness": self.fitness} | {
             prefix(iou_type) + name: value
             for iou_type, report in self.reports.items()
@@ -118,6 +138,43 @@ class LoaderEvaluation:
             )
             if not math.isnan(ap)
         }
+
+    def logged_scores(self) -> dict[str, float]:
+        """The scalars and each class's AP, by logged key."""
+        scalars = {f"{self.keys.group}/{name}": value for name, value in self.scores().items()}
+        return scalars | {key: ap for key, (_, ap) in self.class_scores().items()}
+
+    def _adopt(self, layout: InputLayout | None) -> None:
+        if layout and layout != self._layout:
+            self._layout, self._evaluator = layout, self._new_evaluator(layout)
+            self.keys = replace(self.keys, settings=self._evaluator.settings)
+
+    def _identify(self, targets: Sequence[Any], batch: Any, batch_idx: int) -> list[Any] | None:
+        """Note each image's source. Returns the dataset indices, if they can serve as ids."""
+        traced = self._tracker.sources(batch_idx, batch, targets) if self._tracker else None
+        if traced is None:
+            self.counts.unknown += len(targets)
+            return None
+        sources, not_given = traced
+        self._sources += sources
+        self.counts.not_given += not_given
+        is_plain = all(isinstance(one.sample, int) and not one.part for one in sources)
+        return [one.sample for one in sources] if is_plain else None
+
+    def _all_records(self, shares: Sequence[RankShare], rank: int) -> MatchRecords:
+        records = self._evaluator.records()
+        if self._predictions:
+            records = replace(records, texts=records.texts | {PREDICTIONS: self._predictions})
+        loaded = [share.loaded for share in shares if share.loaded]
+        if len(loaded) == len(shares):
+            self.identities = identify(loaded, [share.sources for share in shares])
+            if not self.counts.unknown and not self.counts.given_ids:
+                records = records.with_ids(self.identities.ids[rank])
+        if len(shares) > 1:
+            records = gather_records(records, self._evaluator.settings)
+            if self.identities and not self.counts.given_ids and _copies_differ(records):
+                self.identities = self.identities._replace(is_certain=False)
+        return records
 
 
 def _copies_differ(records: MatchRecords) -> bool:

@@ -5,7 +5,7 @@ import operator
 import pickle
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from pytorch_lightning.utilities.seed import isolate_rng
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from lightning_detmap.callbacks import internals
-from lightning_detmap.callbacks.loaders.collation import Digest, SampleMarks, digest
+from lightning_detmap.callbacks.loaders.collation import Digest, SampleMarks, digest, rows_behind
 
 Index = int | str  # a dataset's index, or the `repr` of one that is no integer
 _clock = itertools.count(1)
@@ -45,6 +45,7 @@ class LoadedSamples:
 @dataclass
 class _CollateNotes:
     samples: int | None = None  # fewer than the indices if the data set dropped some
+    may_drop: bool = False  # the collate function is not torch's own
     origins: dict[int, list[int]] = field(default_factory=dict)
     digests: list[Digest] = field(default_factory=list)
     is_augmented: bool = False
@@ -93,17 +94,27 @@ class LoaderTracker:
         if not self._recording:
             self._recording = max(self._recordings, key=lambda one: one.last_yield, default=None)
 
-    def sources(self, batch_idx: int, images: int) -> list[ImageSource] | None:
-        """Where each of the batch's images came from. None if the loader has an unknown way."""
+    def sources(
+        self, batch_idx: int, batch: Any, targets: Sequence[Any]
+    ) -> tuple[list[ImageSource], int] | None:
+        """Where each of the targets came from, and how many of the batch's images are not there.
+
+        None if the loader has an unknown way to make its batches.
+        """
         if not self._recording or batch_idx >= len(self._recording.notes):
             return None
-        indices = self._recording.indices[batch_idx]
-        notes = self._recording.notes[batch_idx]
-        order = notes.origins.get(images, range(len(indices)))
+        indices, notes = self._recording.indices[batch_idx], self._recording.notes[batch_idx]
+        images = len(targets)
+        in_batch = notes.origins.get(images) or notes.origins.get(len(indices))
+        order = in_batch or list(range(len(indices)))
+        not_given = 0
+        if len(order) > images and (notes.origins or not notes.may_drop):
+            not_given, rows = len(order) - images, rows_behind(targets, batch, len(order))
+            order = order if rows is None else [order[row] for row in rows]
         if len(order) == images and notes.samples in (None, len(indices)):
-            return [ImageSource(indices[position]) for position in order]
+            return [ImageSource(indices[position]) for position in order], not_given
         others = repr(indices[1:]) if indices[1:] else ""
-        return [ImageSource(indices[0], part, others) for part in range(images)]
+        return [ImageSource(indices[0], part, others) for part in range(images)], not_given
 
     def loaded_samples(self) -> LoadedSamples:
         recording, loader = self._recording or _Recording(()), self._loader
@@ -189,16 +200,14 @@ class _Collate:
         notes, marks = _CollateNotes(), None
         listed = self._batched and isinstance(samples, list)
         notes.samples = len(samples) if listed else None
+        is_own = self._collate is not torch.utils.data.default_collate
+        notes.may_drop = listed and is_own and len(samples) > 1
         # Samples may hold anything. Without notes, they are taken to keep their order.
         with suppress(Exception):
             if self._needs_digests:
                 notes.is_augmented = _generator_states() != self._generators
                 notes.digests = [digest(sample) for sample in (samples if listed else [samples])]
-            if (
-                listed
-                and len(samples) > 1
-                and self._collate is not torch.utils.data.default_collate
-            ):
+            if notes.may_drop:
                 marks = SampleMarks(samples)
         batch = self._collate(samples)
         with suppress(Exception):

@@ -10,6 +10,7 @@ from lightning_detmap.callbacks.internals import callbacks_of
 from lightning_detmap.callbacks.loaders.epoch import EvaluationEpoch
 from lightning_detmap.callbacks.loaders.evaluation import LoaderEvaluation
 from lightning_detmap.callbacks.logging.hints import hints
+from lightning_detmap.callbacks.logging.position_hints import position_hints
 
 
 def warn(trainer: Trainer, sentence: str) -> None:
@@ -21,7 +22,7 @@ class Diagnostics:
     def __init__(self) -> None:
         self._said: set[str] = set()
 
-    def _warn_once(self, trainer: Trainer, topic: str, sentence: str) -> None:
+    def warn_once(self, trainer: Trainer, topic: str, sentence: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
             warn(trainer, sentence)
@@ -33,9 +34,11 @@ class Diagnostics:
             sentences = dict(_about_the_loader(loader, trainer, epoch.loop.is_limited(index)))
             sentences.update(_about_watchers(loader, trainer))
             for report in loader.reports.values():
-                sentences.update(hints(report, names, loader.coordinates, trainer.precision))
+                sentences.update(hints(report, names))
+                sample, settings = loader.coordinates, loader.keys.settings
+                sentences.update(position_hints(report, sample, settings, trainer.precision))
             for topic, sentence in sentences.items():
-                self._warn_once(trainer, topic, sentence)
+                self.warn_once(trainer, topic, sentence)
 
 
 def _no_fitness(loader: LoaderEvaluation, epoch: int) -> str:
@@ -50,30 +53,38 @@ def _no_fitness(loader: LoaderEvaluation, epoch: int) -> str:
 def _about_the_loader(
     loader: LoaderEvaluation, trainer: Trainer, is_limited: bool
 ) -> Iterator[tuple[str, str]]:
-    identities = loader.identities
-    if trainer.world_size > 1 and (loader.unknown or (identities and not identities.is_certain)):
+    identities, counts = loader.identities, loader.counts
+    if trainer.world_size > 1 and (counts.unknown or (identities and not identities.is_certain)):
         yield (
             "no ids",
             "This loader's images can't be told apart by position, so any that ranks share "
             "count twice: return 'sample_ids' from the step, beside 'preds' and 'targets'.",
         )
-    if identities and identities.left_out and not is_limited and not loader.unknown:
+    if identities and identities.left_out and not is_limited and not counts.unknown:
         yield (
             "left out",
             f"The {loader.keys.group} loader leaves out {identities.left_out} of its samples, so "
             "they are not scored: check `drop_last`, and any sampler or batch sampler of your own.",
         )
-    if loader.skipped:
+    if counts.skipped:
         yield (
             "skipped",
-            f"The step returned None for {loader.skipped} of {loader.batches} batches, so their "
-            "images are not scored. To count their targets as missed, return empty predictions.",
+            f"The step gave None or no predictions for {counts.skipped} of {counts.batches} "
+            "batches, so their images are not scored. To count their targets as missed, give "
+            "empty predictions.",
+        )
+    if counts.not_given:
+        yield (
+            "not given",
+            f"The module passed on only {counts.images} of the {counts.images + counts.not_given} "
+            "images in its batches, so the others are not scored, and nor are their false "
+            "positives. To score them all, return them from the step, or give `predict`.",
         )
     counted = next(iter(loader.reports.values())).images
-    if loader.given_ids >= 2 * counted > 0:
+    if counts.given_ids >= 2 * counted > 0:
         yield (
             "repeated ids",
-            f"Only {counted} of {loader.images} images count, as the others repeat their "
+            f"Only {counted} of {counts.images} images count, as the others repeat their "
             "'sample_ids': give each image an id of its own, such as its dataset index.",
         )
 

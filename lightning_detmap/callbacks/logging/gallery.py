@@ -1,18 +1,19 @@
 """Holds a few validation images, the same ones every epoch, until the threshold is known."""
 
+from collections.abc import Mapping
 from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from lightning_detmap.callbacks.loaders.collation import rows_behind
 from lightning_detmap.callbacks.loaders.outputs import StepOutput
-from lightning_detmap.figures.images import PANEL_PIXELS, DrawnImage, DrawnObject
+from lightning_detmap.callbacks.logging.pictures import Picture, images_of, in_frame, picture_of
+from lightning_detmap.figures.images import DrawnImage, DrawnObject
 from lightning_detmap.inputs.batch import Batch
-from lightning_detmap.inputs.fields import SCORES, as_tensor
+from lightning_detmap.inputs.fields import SCORES
 from lightning_detmap.inputs.reader import read_batch
-from lightning_detmap.inputs.sample_ids import read_ids
+from lightning_detmap.inputs.sample_ids import SampleId, read_ids
 from lightning_detmap.matching.outcomes import match_outcomes
 from lightning_detmap.results import Outline
 from lightning_detmap.rules.settings import Settings
@@ -22,6 +23,7 @@ _IMAGES = 4
 
 class _KeptImage(NamedTuple):
     pixels: np.ndarray
+    settings: Settings
     batch: Batch  # of this one image
     detections: dict[str, list[Outline]]  # by IoU type, in shares of the image's sides
     targets: dict[str, list[Outline]]
@@ -30,84 +32,65 @@ class _KeptImage(NamedTuple):
 class Gallery:
     """Keeps the images with the lowest ids, which a shuffled loader does not change."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._samples: dict[int, _KeptImage] = {}
+    def __init__(self) -> None:
+        self._kept: dict[SampleId, _KeptImage] = {}
         self._seen = 0
 
-    def offer(self, step: StepOutput) -> None:
+    def offer(self, step: StepOutput, batch: Any, settings: Settings) -> None:
         count, first = len(step.preds), self._seen
         self._seen += count
-        if not isinstance(step.images, Tensor | np.ndarray | list | tuple):
+        ids = [
+            first + i if one is None else one
+            for i, one in enumerate(read_ids(step.sample_ids, count))
+        ]
+        lowest = sorted({*self._kept, *ids}, key=lambda one: (isinstance(one, str), one))[:_IMAGES]
+        if self._kept.keys() >= set(lowest):
             return
-        for i, known in enumerate(read_ids(step.sample_ids, count)):
-            number = first + i if known is None else known
-            if len(self._samples) == _IMAGES and number >= max(self._samples):
-                continue
-            image = _channels_first(step.images[i]) if len(step.images) == count else None
-            if image is None:
-                return
-            self._samples[number] = self._sample(image, step.preds[i], step.targets[i])
-            self._samples = dict(sorted(self._samples.items())[:_IMAGES])
+        images = images_of(step.images, batch)
+        rows = (
+            range(count) if len(images) == count else rows_behind(step.targets, batch, len(images))
+        )
+        for sample_id, row, pred, target in zip(
+            ids, rows or (), step.preds, step.targets, strict=False
+        ):
+            if sample_id in lowest and (picture := picture_of(images[row], batch, row, target)):
+                self._kept[sample_id] = _keep(picture, pred, target, settings)
+        self._kept = {one: self._kept[one] for one in lowest if one in self._kept}
 
     def drawn(self, iou_type: str, confidence: float) -> list[DrawnImage]:
         return [
-            DrawnImage(f"Image {number}", kept.pixels, self._objects(kept, iou_type, confidence))
-            for number, kept in self._samples.items()
+            DrawnImage(f"Image {sample_id}", kept.pixels, _objects(kept, iou_type, confidence))
+            for sample_id, kept in self._kept.items()
         ]
 
-    def _objects(
-        self, kept: _KeptImage, iou_type: str, confidence: float
-    ) -> dict[str, list[DrawnObject]]:
-        detections, targets = kept.batch.detections, kept.batch.targets
-        confidences = detections.columns[SCORES.key].tolist()
-        predicted = [
-            *map(DrawnObject, kept.detections[iou_type], detections.labels.tolist(), confidences)
-        ]
-        actual = [*map(DrawnObject, kept.targets[iou_type], targets.labels.tolist(), repeat(None))]
-        outcomes = match_outcomes(kept.batch, self._settings, iou_type, confidence)
-        return {
-            outcome: [(actual if outcome.endswith("targets") else predicted)[row] for row in rows]
-            for outcome, rows in outcomes._asdict().items()
-        }
 
-    def _sample(self, image: Tensor, pred: Any, target: Any) -> _KeptImage:
-        batch, size = (
-            read_batch([pred], [target], None, self._settings),
-            (image.shape[2], image.shape[1]),
-        )
-        detections, targets = {}, {}
-        for kind, geometry in self._settings.geometries.items():
-            detections[kind] = _in_shares(geometry.outlines(pred, batch.detections, "preds"), size)
-            targets[kind] = _in_shares(geometry.outlines(target, batch.targets, "target"), size)
-        return _KeptImage(_pixels(image), batch, detections, targets)
+def _keep(
+    picture: Picture, pred: Mapping[str, Any], target: Mapping[str, Any], settings: Settings
+) -> _KeptImage:
+    batch = read_batch([pred], [target], None, settings)
+    geometries = settings.geometries.items()
+    detections = {kind: one.outlines(pred, batch.detections, "preds") for kind, one in geometries}
+    targets = {kind: one.outlines(target, batch.targets, "target") for kind, one in geometries}
+    of_targets, of_detections = _points(targets), _points(detections)
+    pixels, size = in_frame(picture, target, of_targets if len(of_targets) else of_detections)
+    for outlines in [*detections.values(), *targets.values()]:
+        outlines[:] = [one._replace(paths=[path / size for path in one.paths]) for one in outlines]
+    return _KeptImage(pixels, settings, batch, detections, targets)
 
 
-def _in_shares(outlines: list[Outline], size: tuple[float, float]) -> list[Outline]:
-    """From pixels of an image of this width and height, unless they are shares already."""
-    if not any((path > 2).any() for outline in outlines for path in outline.paths):
-        return outlines
-    return [one._replace(paths=[path / size for path in one.paths]) for one in outlines]
+def _points(by_type: Mapping[str, list[Outline]]) -> np.ndarray:
+    paths = [path for outlines in by_type.values() for one in outlines for path in one.paths]
+    points = np.concatenate([np.zeros((0, 2)), *paths])
+    return points[(points > 0).any(1)]  # without padding
 
 
-def _channels_first(value: Any) -> Tensor | None:
-    """None for what is no picture, such as a feature map or an index."""
-    if not isinstance(value, Tensor | np.ndarray) or value.ndim != 3:
-        return None
-    image = as_tensor(value)
-    if image.shape[0] not in (1, 3, 4):
-        image = image.permute(2, 0, 1)
-    return image[: 3 if len(image) > 1 else 1] if image.shape[0] in (1, 3, 4) else None
-
-
-def _pixels(image: Tensor) -> np.ndarray:
-    scale = PANEL_PIXELS / max(image.shape[1:])
-    size = [max(1, round(scale * side)) for side in image.shape[1:]]
-    values = image.cpu().float().nan_to_num(0, 0, 0)
-    low, high = values.amin((1, 2), keepdim=True), values.amax((1, 2), keepdim=True)
-    if low.min() < 0 or high.max() > 255:  # normalised: stretching each channel about undoes it
-        values = (values - low) / (high - low).clamp(min=1e-12)
-    elif high.max() > 1.5:
-        values = values / 255
-    values = torch.nn.functional.interpolate(values[None], size, mode="bilinear", antialias=True)[0]
-    return (values * 255).clamp(0, 255).byte().expand(3, -1, -1).permute(1, 2, 0).numpy()
+def _objects(kept: _KeptImage, iou_type: str, confidence: float) -> dict[str, list[DrawnObject]]:
+    detections, targets = kept.batch.detections, kept.batch.targets
+    labels, confidences = detections.labels.tolist(), detections.columns[SCORES.key].tolist()
+    predicted = [*map(DrawnObject, kept.detections[iou_type], labels, confidences)]
+    actual = [*map(DrawnObject, kept.targets[iou_type], targets.labels.tolist(), repeat(None))]
+    outcomes = match_outcomes(kept.batch, kept.settings, iou_type, confidence)
+    return {
+        outcome: [(actual if outcome.endswith("targets") else predicted)[row] for row in rows]
+        for outcome, rows in outcomes._asdict().items()
+    }

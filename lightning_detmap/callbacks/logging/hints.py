@@ -4,59 +4,19 @@ An untrained model predicts nonsense too, so a hint needs evidence that chance d
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 
-from lightning_detmap.callbacks.loaders.outputs import StepOutput
-from lightning_detmap.inputs.fields import SIDES, as_tensor
-from lightning_detmap.inputs.reader import read_batch
 from lightning_detmap.report import Report, bad_detections_warning
-from lightning_detmap.rules.settings import Settings
 
 _CAP_LIFTED = (
     "Some images have more targets of one class than the detection cap, so AP has no cap there, "
     "unlike pycocotools'. To keep it, pass `metric=MeanAP(max_detection_thresholds=[1, 10, 100])`."
 )
-_ROUNDING = {
-    "bf16-true": (torch.bfloat16, "1003 becomes 1004"),
-    "16-true": (torch.float16, "1025.5 becomes 1026"),
-}
 
 
-class CoordinateSample(NamedTuple):
-    """What the coordinates of one batch looked like."""
-
-    pred_edges: np.ndarray  # (n, 2) right and bottom
-    target_edges: np.ndarray
-    target_dtypes: set[torch.dtype]
-
-
-def sample_coordinates(step: StepOutput, settings: Settings) -> CoordinateSample | None:
-    """None until a batch has coordinates on both sides."""
-    geometry = next((one for one in settings.geometries.values() if one.has_coordinates), None)
-    if geometry is None:
-        return None
-    batch = read_batch(
-        step.preds, step.targets, None, replace(settings, iou_types=(geometry.iou_type,))
-    )
-    edges = []
-    for side, objects in zip(SIDES, (batch.detections, batch.targets), strict=True):
-        outlines = compress(geometry.outlines({}, objects, side), (objects.labels >= 0).tolist())
-        edges.append(np.array([np.concatenate(one.paths).max(0) for one in outlines if one.paths]))
-    if not all(map(len, edges)):
-        return None
-    fullest = step.targets[int(np.argmax(batch.targets.counts))]
-    keys = [field.key for field in geometry.fields() if field.key in fullest]
-    return CoordinateSample(edges[0], edges[1], {as_tensor(fullest[key]).dtype for key in keys})
-
-
-def hints(
-    report: Report, names: Mapping[int, str], boxes: CoordinateSample | None, precision: str
-) -> Iterator[tuple[str, str]]:
+def hints(report: Report, names: Mapping[int, str]) -> Iterator[tuple[str, str]]:
     """Topics and sentences."""
     sentences: dict[str, Any] = {
         "bad detections": report.bad_detections and bad_detections_warning(report.bad_detections),
@@ -64,8 +24,7 @@ def hints(
         "names": _unnamed_labels(report, names),
         "cap": _cap_too_low(report),
         "uncapped": report.uncapped and _CAP_LIFTED,
-        "scale": boxes and _mismatched_scale(report, boxes),
-        "rounding": boxes and _rounded_targets(boxes, precision),
+        "filtered": _already_filtered(report),
     }
     return ((topic, sentence) for topic, sentence in sentences.items() if sentence)
 
@@ -123,26 +82,19 @@ def _cap_too_low(report: Report) -> str | None:
     )
 
 
-def _mismatched_scale(report: Report, boxes: CoordinateSample) -> str | None:
-    sides = {"predicted": boxes.pred_edges, "target": boxes.target_edges}
-    normalised = [name for name, e in sides.items() if e.max() <= 1.5 and np.median(e) > 0.05]
-    in_pixels = [name for name, edges in sides.items() if np.median(edges) > 4]
-    if not normalised or not in_pixels or report.map > 0.01:
+def _already_filtered(report: Report) -> str | None:
+    """A fixed number of detections per image is no filter, however confident they are."""
+    lowest, distinct, is_fixed_number = report.confidence_spread
+    is_cut = 0.2 <= lowest <= 0.85 and distinct >= 10 and not is_fixed_number
+    if (
+        not is_cut
+        or not report.map > 0.05
+        or np.nanmean(report.ar[:, report.operating_index]) > 0.98
+    ):
         return None
     return (
-        f"The {normalised[0]} boxes look normalised (0 to 1) but the {in_pixels[0]} boxes are in "
-        f"pixels: multiply the {normalised[0]} boxes by the image's width and height."
-    )
-
-
-def _rounded_targets(boxes: CoordinateSample, precision: str) -> str | None:
-    dtype, example = _ROUNDING.get(precision, (None, ""))
-    if dtype not in boxes.target_dtypes:
-        return None
-    return (
-        f"precision={precision!r} has rounded the target boxes ({example}): use "
-        f"{precision.replace('true', 'mixed')!r}, or have the loader give them as integer tensors "
-        "or NumPy arrays."
+        f"No detection scores below {lowest:.2f}, so they look cut at a confidence threshold, "
+        "which lowers mAP: keep them all, as with `threshold=0` in Hugging Face's post-processing."
     )
 
 

@@ -1,7 +1,8 @@
 """The names under which one loader's scores and figures are logged."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from lightning_detmap.geometry import GEOMETRIES
 from lightning_detmap.rules.scores import OPERATING_SCORES, score_table
 from lightning_detmap.rules.settings import Settings
 
@@ -9,19 +10,30 @@ from lightning_detmap.rules.settings import Settings
 @dataclass(frozen=True)
 class LoaderKeys:
     settings: Settings
+    prefix: str
     stage: str  # "val" or "test"
     loader: int = 0
+    name: str = ""  # the loader's key, if the loaders came in a dict
 
     @classmethod
-    def of_validation_key(cls, key: str, settings: Settings) -> "LoaderKeys | None":
-        """The keys among which this one is. None if it is not ours."""
-        number = key.partition("/")[0].removeprefix("val_").partition("_")[0]
-        keys = cls(settings, "val", int(number) if number.isdecimal() else 0)
-        return keys if key in keys else None
+    def of_validation_key(cls, key: str, settings: Settings, prefix: str) -> "LoaderKeys | None":
+        """The keys among which this one is, or will be. None if it is not ours."""
+        number = key.removeprefix(f"{prefix}val_").partition("/")[0].partition("_")[0]
+        keys = cls(settings, prefix, "val", int(number) if number.isdecimal() else 0)
+        # The IoU types may yet be taken from the user's metric.
+        every_type = tuple(
+            dict.fromkeys(kind.iou_type for kind in GEOMETRIES if kind.is_in_torchmetrics)
+        )
+        widest = replace(keys, settings=replace(settings, iou_types=every_type))
+        return keys if key in keys or key in widest else None
 
     @property
     def group(self) -> str:
-        return f"{self.stage}_{self.loader}" if self.loader else self.stage
+        return self.prefix + (f"{self.stage}_{self.loader}" if self.loader else self.stage)
+
+    @property
+    def title(self) -> str:
+        return f"{self.group} ({self.name})" if self.name else self.group
 
     def of_type(self, iou_type: str, name: str) -> str:
         """As in "val/map" or "val/segm_pr_curve"."""
@@ -33,11 +45,10 @@ class LoaderKeys:
 
     def __contains__(self, key: str) -> bool:
         """Whether it names one of this loader's scores, be it defined or not."""
-        return key == f"{self.group}/fitness" or any(
-            key.startswith(self.by_class(kind, "ap/"))
-            or any(
-                key == self.of_type(kind, name)
-                for name in ("fitness", *score_table(rules), *OPERATING_SCORES)
-            )
-            for kind, rules in self.settings.rules.items()
-        )
+        for kind, rules in self.settings.rules.items():
+            names = ("fitness", *score_table(rules), *OPERATING_SCORES)
+            if key in [self.of_type(kind, name) for name in names]:
+                return True
+            if key.startswith(self.by_class(kind, "ap/")):
+                return True
+        return key == f"{self.group}/fitness"

@@ -2,26 +2,31 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 from pytorch_lightning import Trainer
 
 from lightning_detmap.callbacks import internals
 from lightning_detmap.callbacks.checkpoints.record import Record
+from lightning_detmap.callbacks.checkpoints.search import BestSearch
 from lightning_detmap.callbacks.failures import optional_work
 from lightning_detmap.callbacks.loaders.epoch import EvaluationEpoch
 from lightning_detmap.callbacks.loaders.evaluation import LoaderEvaluation
 from lightning_detmap.callbacks.logging import tensorboard
-from lightning_detmap.callbacks.logging.console import print_tables
+from lightning_detmap.callbacks.logging.console import print_best, print_latest
 from lightning_detmap.callbacks.logging.diagnostics import Diagnostics, warn
 from lightning_detmap.callbacks.logging.figures import log_figures
+from lightning_detmap.callbacks.logging.predictions import write_predictions
 from lightning_detmap.callbacks.logging.renderer import FigureRenderer
 from lightning_detmap.callbacks.logging.scalars import ScalarLog
 
 
 class Output:
-    def __init__(self, figures_every: int) -> None:
-        if not isinstance(figures_every, int) or figures_every < 0:
+    def __init__(self, prefix: str, figures_every: int, print_table: bool) -> None:
+        if not isinstance(figures_every, int | np.integer) or figures_every < 0:
             raise ValueError(f"Expected `figures_every` to be 0, 1, 2..., not {figures_every!r}")
-        self._figures_every, self._validations = figures_every, 0
+        self._prefix, self._figures_every, self._print_table = prefix, figures_every, print_table
+        self._validations = 0
+        self.prediction_files: list[str] = []
         self._diagnostics = Diagnostics()
         self.renderer = FigureRenderer()
         self._scalars = ScalarLog()
@@ -64,9 +69,20 @@ class Output:
     def write(self, trainer: Trainer, epoch: EvaluationEpoch) -> None:
         """The rest, once the module's hooks have had their chance to choose the step."""
         self._step = internals.logging_step(trainer)
+        self._scalars.write(trainer, epoch, self._step)
+        if keys := sorted(self._scalars.users_keys):
+            sentence = (
+                f"Your code also logs {', '.join(keys[:5])}. Those keys keep your values, and the "
+                "callback's checkpoints go by its own: to log both, give it a `prefix`."
+            )
+            self._diagnostics.warn_once(trainer, "keys", sentence)
         if not trainer.is_global_zero:
             return
-        self._scalars.write(trainer, epoch, self._step)
+        self.prediction_files = [
+            write_predictions(trainer, loader.keys.group, loader.records)
+            for loader in epoch.loaders
+            if loader.records
+        ]
         for loader in epoch.loaders:
             if loader.gallery:
                 log_figures(trainer, loader, self._step, self.renderer)
@@ -76,22 +92,19 @@ class Output:
     def write_best(self, trainer: Trainer, epoch: EvaluationEpoch, best: Record | None) -> None:
         self._declare_hparams(trainer)
         if best and epoch.is_complete and trainer.is_global_zero:
-            tensorboard.log_best(trainer, best, self._step)
+            tensorboard.log_best(trainer, self._prefix, best, self._step)
 
-    def end_stage(self, trainer: Trainer, stage: str, best: Record | None) -> None:
+    def end_stage(self, trainer: Trainer, stage: str, search: BestSearch) -> None:
         """By now every progress bar has closed."""
         self.renderer.finish()
-        if not trainer.is_global_zero:
-            return
         if stage == "fit":
             self._declare_hparams(trainer)
-            if best:
-                title = f"Best epoch {best['epoch']}, step {best['global_step']}"
-                print_tables(title, best["reports"])
+        if not trainer.is_global_zero or not self._print_table:
             return
-        for loader in self._latest:
-            summaries = {kind: report.summary() for kind, report in loader.reports.items()}
-            print_tables(loader.keys.group, summaries, _source_of_confidence(loader))
+        if stage == "fit":
+            print_best(search.best_record, search.best_loaders)
+        else:
+            print_latest(self._latest)
 
     def _declare_hparams(self, trainer: Trainer) -> None:
         """Late, so that a declaration of the user's own comes first."""
@@ -99,11 +112,3 @@ class Output:
             self._has_declared_hparams = True
             with optional_work("fill TensorBoard's HParams tab"):
                 tensorboard.declare_hparams(trainer)
-
-
-def _source_of_confidence(loader: LoaderEvaluation) -> str:
-    if loader.keys.stage != "test" or loader.keys.settings.protocol.operating_point == "fixed":
-        return ""
-    if loader.has_given_confidence:
-        return " (chosen on the validation data)"
-    return " (chosen on this test data, as no validation of these weights is known)"

@@ -1,7 +1,7 @@
 """An epoch's scores, for the loggers and for whatever monitors them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable
 
 import torch
 from pytorch_lightning import Trainer
@@ -12,44 +12,49 @@ from lightning_detmap.callbacks.logging import loggers
 
 
 class ScalarLog:
+    """A key that the user's code logs too stays theirs."""
+
     def __init__(self) -> None:
-        self._class_keys: set[str] = set()
+        self._published: dict[str, float] = {}
+        self.users_keys: set[str] = set()
 
     def publish(self, trainer: Trainer, epoch: EvaluationEpoch) -> None:
         """Every rank calls this, before `EarlyStopping` and its like look."""
-        scores, by_class = _scores(epoch), _class_scores(epoch)
-        defined = _defined(scores) if epoch.is_complete else {}
-        by_class = by_class if epoch.is_complete else {}
-        for key in (scores.keys() - defined.keys()) | (self._class_keys - by_class.keys()):
+        scores = {
+            key: one for loader in epoch.loaders for key, one in loader.logged_scores().items()
+        }
+        self._note_users_keys(trainer, scores.keys() | self._published.keys())
+        defined = {
+            key: value
+            for key, value in scores.items()
+            if epoch.is_complete and not math.isnan(value) and key not in self.users_keys
+        }
+        for key in (scores.keys() | self._published.keys()) - defined.keys() - self.users_keys:
             internals.withdraw(trainer, key)
-        self._class_keys = set(by_class)
-        if not epoch.loop.is_idle:
-            shown = {f"{loader.keys.group}/fitness" for loader in epoch.loaders}
-            internals.log_without_reducing(trainer, defined, shown)
         # `log` is too slow for a value per class, and works only within a hook.
-        direct = by_class | (defined if epoch.loop.is_idle else {})
+        groups = () if epoch.loop.is_idle else tuple(f"{one.keys.group}/" for one in epoch.loaders)
+        logged = {key: value for key, value in defined.items() if key.startswith(groups)}
+        internals.log_without_reducing(trainer, logged, {f"{group}fitness" for group in groups})
+        direct = {key: value for key, value in defined.items() if key not in logged}
         trainer.callback_metrics.update({key: torch.tensor(one) for key, one in direct.items()})
+        self._published = defined
 
     def write(self, trainer: Trainer, epoch: EvaluationEpoch, step: int) -> None:
-        """On rank 0: send the loggers what did not go through `log`."""
-        if epoch.loop.is_idle:
-            for logger in trainer.loggers:
-                logger.log_metrics(_defined(_scores(epoch)), step)
-        for loader in epoch.loaders:
-            loggers.log_class_scores(trainer, loader.class_scores(), step)
+        """After the module's own hooks: send the loggers what did not go through `log`."""
+        self._note_users_keys(trainer, self._published.keys())
+        for loader in epoch.loaders if trainer.is_global_zero else ():
+            by_class = loader.class_scores()
+            ours = {key: one for key, one in by_class.items() if key not in self.users_keys}
+            loggers.log_class_scores(trainer, ours, step)
+            if epoch.loop.is_idle:
+                scalars = loader.logged_scores().keys() & self._published.keys() - by_class.keys()
+                for logger in trainer.loggers:
+                    logger.log_metrics({key: self._published[key] for key in scalars}, step)
 
-
-def _scores(epoch: EvaluationEpoch) -> dict[str, float]:
-    return {
-        f"{loader.keys.group}/{name}": value
-        for loader in epoch.loaders
-        for name, value in loader.scores().items()
-    }
-
-
-def _class_scores(epoch: EvaluationEpoch) -> dict[str, float]:
-    return {key: ap for one in epoch.loaders for key, (_, ap) in one.class_scores().items()}
-
-
-def _defined(scores: Mapping[str, float]) -> dict[str, float]:
-    return {key: value for key, value in scores.items() if not math.isnan(value)}
+    def _note_users_keys(self, trainer: Trainer, keys: Iterable[str]) -> None:
+        """Code that writes to the Trainer's metrics directly shows by a value that is not ours."""
+        self.users_keys |= internals.keys_logged_by_others(trainer).intersection(keys)
+        logged = trainer.callback_metrics
+        for key in logged.keys() & keys:
+            if not math.isclose(logged[key], self._published.get(key, math.nan), rel_tol=1e-6):
+                self.users_keys.add(key)

@@ -10,8 +10,9 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard.summary import hparams
 
 from lightning_detmap.callbacks.checkpoints.record import Record
-from lightning_detmap.callbacks.internals import add_summary, is_a
+from lightning_detmap.callbacks.internals import add_summary, callbacks_of, is_a
 from lightning_detmap.figures.encoding import EncodedFigure
+from lightning_detmap.ops.text import printable
 from lightning_detmap.report import Report
 from lightning_detmap.table import class_table
 
@@ -38,7 +39,14 @@ def log_tables(writer: Any, prefix: str, report: Report, step: int) -> None:
     if report.worst_images:
         headers = ["Image", "False positives", "Misses"]
         writer.add_text(
-            f"{prefix}worst_images", tabulate(report.worst_images, headers, "pipe"), step
+            f"{prefix}worst_images",
+            tabulate(
+                [[_as_entities(printable(str(one))) for one in row] for row in report.worst_images],
+                headers,
+                "pipe",
+                disable_numparse=True,
+            ),
+            step,
         )
 
 
@@ -62,18 +70,21 @@ def log_pr_curves(writer: Any, group: str, report: Report, step: int) -> None:
 def declare_hparams(trainer: Trainer) -> None:
     """The HParams tab shows the last value of each metric that a run first declared."""
     own = ["hp_metric"] if "hp_metric" in trainer.callback_metrics else []
-    metrics = dict.fromkeys([f"best/{name}" for name in _HEADLINE] + own, 0)
+    prefixes = [one.prefix for one in callbacks_of(trainer) if is_a(one, "MeanAPMonitor")]
+    metrics = dict.fromkeys(
+        [f"{one}best/{name}" for one in prefixes for name in _HEADLINE] + own, 0
+    )
     for logger in loggers(trainer):
         for summary in hparams(_flat_hparams(logger), metrics):
             add_summary(logger.experiment, summary)
 
 
-def log_best(trainer: Trainer, record: Record, step: int) -> None:
+def log_best(trainer: Trainer, prefix: str, record: Record, step: int) -> None:
     """Groups are sorted by name, so "best" opens the page."""
     for name in _HEADLINE:
         values = [report["scores"][name] for report in record["reports"].values()]
         for logger in loggers(trainer) if None not in values else ():
-            logger.experiment.add_scalar(f"best/{name}", sum(values) / len(values), step)
+            logger.experiment.add_scalar(f"{prefix}best/{name}", sum(values) / len(values), step)
 
 
 def _flat_hparams(logger: Any) -> dict[str, Any]:

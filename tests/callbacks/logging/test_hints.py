@@ -3,6 +3,7 @@ import warnings
 import pytest
 import torch
 
+from benchmarks.workloads import generated
 from lightning_detmap import MeanAP, MeanAPMonitor
 from tests.scenes import convert, pred, random_images, target
 from tests.training import Replay, loader, make_trainer, train_loader
@@ -89,3 +90,52 @@ def test_a_dense_image_is_capped_only_on_request(caps, expected, tmp_path):
     [scores] = trainer.validate(Replay(), loader(*perfect([0] * 150)), verbose=False)
     assert scores["val/map"] == pytest.approx(expected)
     assert metric(*perfect([0] * 150))["map"] == pytest.approx(67 / 101)
+
+
+def trained(change=lambda index, image: image, noise_only=False):
+    """Detections like a real model's."""
+    work = generated(40, 3, 30, seed=1)
+    preds = generated(40, 3, 30, seed=2).preds if noise_only else work.preds
+    return [change(index, image) for index, image in enumerate(preds)], work.targets
+
+
+def with_boxes(function):
+    return lambda index, image: image | {"boxes": function(index, image["boxes"])}
+
+
+def above(lowest):
+    return lambda index, image: {key: one[image["scores"] > lowest] for key, one in image.items()}
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (
+            with_boxes(lambda index, boxes: boxes * 1.67),
+            "different scales, by a factor of about 0.6",
+        ),
+        (
+            with_boxes(lambda index, boxes: boxes * torch.tensor([1.5 + index / 20, 2] * 2)),
+            "different scales",
+        ),
+        (with_boxes(lambda index, boxes: boxes[:, [1, 0, 3, 2]]), "x and y are swapped"),
+        (above(0.5), "No detection scores below 0.50"),
+    ],
+)
+def test_a_mistake_in_the_set_up_of_a_trained_model(change, words, tmp_path):
+    [sentence] = said(tmp_path, trained(change))
+    assert words in sentence
+
+
+@pytest.mark.parametrize(
+    "images",
+    [
+        trained(),
+        trained(above(0.05)),
+        trained(noise_only=True),
+        trained(above(0.5), noise_only=True),
+        trained(lambda index, image: image | {"scores": 0.4 + image["scores"] / 2}),
+    ],
+)
+def test_a_trained_or_untrained_model_gets_no_hint(images, tmp_path):
+    assert said(tmp_path, images) == []

@@ -1,9 +1,14 @@
 import json
+import math
 
+import numpy as np
 import pytest
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
 from torchmetrics.detection import MeanAveragePrecision
 
-from lightning_detmap import MeanAP
+from lightning_detmap import MeanAP, mean_ap
+from lightning_detmap.geometry.coco_entries import encode
 from tests.scenes import add_masks, assert_same, fed, random_images
 
 BOTH = ("bbox", "segm")
@@ -29,9 +34,9 @@ def test_coco_files_there_and_back(iou_type, tmp_path):
     ("change", "message"),
     [
         ({"image_id": 9}, "9 is not among"),
-        ({"bbox": [1, 2]}, "four numbers"),
-        ({"category_id": "cat"}, "no integers"),
-        ({"score": None}, "'score' of image 1"),
+        ({"bbox": [1, 2]}, "4 finite numbers"),
+        ({"category_id": "cat"}, "no integer"),
+        ({"score": None}, r"p.json: in annotation 0 \(image_id 1\), 'score'"),
     ],
 )
 def test_bad_coco_files(change, message, tmp_path):
@@ -41,3 +46,114 @@ def test_bad_coco_files(change, message, tmp_path):
     (tmp_path / "p.json").write_text(json.dumps([row | change]))
     with pytest.raises(ValueError, match=message):
         MeanAP.coco_to_tm(tmp_path / "p.json", tmp_path / "t.json")
+
+
+def annotation(box, image=1, category=1, **more):
+    return {"image_id": image, "category_id": category, "bbox": box, "iscrowd": 0} | more
+
+
+def mask(pixels):
+    return encode(np.asarray(pixels, dtype=np.uint8))
+
+
+SQUARE, CORNER = [0, 0, 10, 10], np.pad(np.ones((10, 10)), (0, 90))
+FILES = {
+    "an image listed twice": (
+        [1, 1, 2],
+        [annotation(SQUARE), annotation(SQUARE, 2)],
+        [annotation(SQUARE)],
+    ),
+    "decimals": ([1], [annotation([0, 0, 10.6, 10])], [annotation([0, 0, 7.95, 10])]),
+    "an unlisted category": (
+        [1],
+        [annotation(SQUARE), annotation(SQUARE, category=9)],
+        [annotation(SQUARE)],
+    ),
+    "an unlisted image": ([1], [annotation(SQUARE), annotation(SQUARE, 9)], [annotation(SQUARE)]),
+    "an area of 0": ([1], [annotation([0, 0, 99, 99], area=0)], [annotation([0, 0, 99, 99])]),
+    "text ids": (
+        ["b", "a"],
+        [annotation(SQUARE, "b")],
+        [annotation(SQUARE, "b"), annotation(SQUARE, "a")],
+    ),
+    "only masks": (
+        [1],
+        [annotation(SQUARE, segmentation=mask(CORNER))],
+        [
+            {"image_id": 1, "category_id": 1, "segmentation": mask(one)}
+            for one in (np.eye(100), CORNER)
+        ],
+    ),
+    "masks with boxes": (
+        [1],
+        [annotation(SQUARE, segmentation=mask(CORNER))],
+        [
+            annotation([0, 0, 100, 100], segmentation=mask(np.eye(100))),
+            annotation(SQUARE, segmentation=mask(CORNER)),
+        ],
+    ),
+}
+
+
+def written(folder, images, targets, results):
+    dataset = {
+        "info": {},
+        "images": [{"id": one, "height": 100, "width": 100} for one in images],
+        "annotations": [{"id": i + 1, "area": 100} | one for i, one in enumerate(targets)],
+        "categories": [{"id": 1}],
+    }
+    (folder / "t.json").write_text(json.dumps(dataset))
+    (folder / "p.json").write_text(json.dumps([{"score": 0.5} | one for one in results]))
+    return str(folder / "p.json"), str(folder / "t.json")
+
+
+@pytest.mark.parametrize("case", FILES)
+def test_files_score_as_in_pycocotools(case, tmp_path, recwarn):
+    files = written(tmp_path, *FILES[case])
+    for iou_type in BOTH[: 1 + ("masks" in case)]:
+        truth = COCO(files[1])
+        evaluation = COCOeval(truth, truth.loadRes(files[0]), iou_type)
+        evaluation.evaluate(), evaluation.accumulate(), evaluation.summarize()
+        result = fed(
+            *MeanAP.coco_to_tm(*files, iou_type), iou_type=iou_type, box_format="xywh"
+        ).compute()
+        np.testing.assert_allclose([*result.values()][:12], evaluation.stats, atol=1e-7)
+    assert sum("left out" in str(w.message) for w in recwarn) == ("unlisted" in case)
+
+
+def test_a_flat_polygon_is_one_polygon(tmp_path):
+    polygon = [0, 0, 9, 0, 9, 9]
+    files = written(
+        tmp_path,
+        [1],
+        [annotation(SQUARE, segmentation=polygon)],
+        [annotation(SQUARE, segmentation=[polygon])],
+    )
+    assert mean_ap(*MeanAP.coco_to_tm(*files, "segm"), iou_type="segm").map == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"segmentation": None}, "no polygon"),
+        ({"segmentation": [[0, 0, 9, 0, 9, math.nan]]}, "finite numbers"),
+        ({"segmentation": mask(np.ones((5, 5)))}, "not its image's height"),
+        ({"segmentation": {"size": [100, 100], "counts": [5, 5]}}, "don't add up"),
+        ({"bbox": [0, 0, -5, 5]}, "negative width"),
+        ({"bbox": ["0", "0", "5", "5"]}, "4 finite numbers"),
+        ({"area": math.nan}, "'area' is not a finite number"),
+        ({"image_id": "1"}, "'1' is not among"),
+    ],
+)
+def test_an_untidy_annotation_is_named(change, message, tmp_path):
+    good = annotation(SQUARE, segmentation=mask(CORNER))
+    with pytest.raises(ValueError, match=rf"t.json: in annotation 1 \(id 2.*{message}"):
+        MeanAP.coco_to_tm(*written(tmp_path, [1], [good, good | change], [good]), BOTH)
+
+
+def test_results_alone_keep_their_image_ids(tmp_path):
+    files = written(tmp_path, [6818], [annotation(SQUARE, 6818)], [annotation(SQUARE, 6818)])
+    preds, _ = MeanAP.coco_to_tm(*files)
+    MeanAP("xywh").tm_to_coco(tmp_path / "again", preds)
+    assert COCO(files[1]).loadRes(str(tmp_path / "again_preds.json")).getAnnIds(6818) == [1]
+    assert not (tmp_path / "again_target.json").exists()

@@ -1,0 +1,44 @@
+"""A COCO results file of what `validate` or `test` scored."""
+
+import itertools
+import json
+from typing import Any
+
+import fsspec
+from pytorch_lightning import Trainer
+
+from lightning_detmap.inputs.adapters.coco_writer import coco_entries, stated_image_id
+from lightning_detmap.inputs.fields import Annotations
+from lightning_detmap.ops.text import as_file_name
+from lightning_detmap.rules.settings import Settings
+from lightning_detmap.state.records import MatchRecords
+
+# They travel among the match records' texts, and so are gathered and counted once as those are.
+PREDICTIONS = "predictions"
+
+
+def encoded_predictions(preds: Annotations, targets: Annotations, settings: Settings) -> list[Any]:
+    """For each image, its `image_id` or None, and its results as JSON."""
+    return [
+        [stated_image_id(pred, target), json.dumps(coco_entries(pred, "preds", settings))]
+        for pred, target in zip(preds, targets, strict=True)
+    ]
+
+
+def write_predictions(trainer: Trainer, group: str, records: MatchRecords) -> str:
+    """Into the first logger's folder, beside any earlier file. Returns the path."""
+    logger = trainer.logger
+    folder = (logger and (logger.log_dir or logger.save_dir)) or trainer.default_root_dir
+    stem = f"{folder}/{as_file_name(group)}_predictions"
+    files, _ = fsspec.url_to_fs(stem)
+    paths = (f"{stem}{f'-v{n}' if n else ''}.json" for n in itertools.count())
+    path = next(path for path in paths if not files.exists(path))
+    images = zip(records.sample_ids(), records.text(PREDICTIONS), strict=True)
+    results = [
+        {"image_id": sample_id if image_id is None else image_id, **entry}
+        for sample_id, (image_id, entries) in images
+        for entry in json.loads(entries)
+    ]
+    files.makedirs(folder, exist_ok=True)
+    files.pipe_file(path, json.dumps(results).encode())
+    return path

@@ -1,0 +1,77 @@
+"""The shapes in one entry of a COCO file. Masks need pycocotools, for their encoding."""
+
+import math
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+CocoEntry = Mapping[str, Any]  # an annotation, a result or an image
+
+
+def number(entry: CocoEntry, key: str) -> float:
+    return numbers([entry[key]], key, 1)[0]
+
+
+def numbers(values: Any, key: str, count: int | None = None) -> list[float]:
+    is_finite = isinstance(values, list) and all(
+        isinstance(value, int | float) and math.isfinite(value) for value in values
+    )
+    if not is_finite or count not in (None, len(values)):
+        wanted = "a finite number" if count == 1 else f"{count or 'a list of'} finite numbers"
+        raise ValueError(f"{key!r} is not {wanted}: {values[0] if count == 1 else values!r:.60}")
+    return [float(value) for value in values]
+
+
+def has_box(entry: CocoEntry) -> bool:
+    return bool(entry.get("bbox"))
+
+
+def box_of(entry: CocoEntry, image: CocoEntry) -> list[float]:
+    """As xywh. Without a box, the one around the mask."""
+    if not has_box(entry) and entry.get("segmentation"):
+        return mask_tools().toBbox(rle_of(entry, image)).tolist()
+    return numbers(entry["bbox"], "bbox", 4)
+
+
+def result_area(entry: CocoEntry, image: CocoEntry, first: CocoEntry) -> float | None:
+    """pycocotools goes by the file's first result: the box's area, or else the mask's."""
+    if has_box(entry) and (has_box(first) or not entry.get("segmentation")):
+        return math.prod(box_of(entry, image)[2:])
+    return float(mask_tools().area(rle_of(entry, image))) if entry.get("segmentation") else None
+
+
+def rle_of(entry: CocoEntry, image: CocoEntry) -> Any:
+    """From polygons, one flat polygon, plain counts or compressed counts."""
+    shape, tools = entry["segmentation"], mask_tools()
+    if isinstance(shape, dict):
+        size = [int(side) for side in numbers(shape["size"], "size", 2)]
+        if size != [image.get("height", size[0]), image.get("width", size[1])]:
+            raise ValueError(f"the mask's size {size} is not its image's height and width")
+        if isinstance(shape["counts"], str):
+            return shape
+        if sum(numbers(shape["counts"], "counts")) != math.prod(size):
+            raise ValueError("the mask's 'counts' don't add up to its size")
+        return tools.frPyObjects(shape, *size)
+    parts = shape if isinstance(shape, list) else []
+    parts = parts if all(isinstance(part, list) for part in parts) else [parts]
+    polygons = [numbers(part, "segmentation") for part in parts if len(part) >= 6]
+    if not polygons:
+        raise ValueError(f"'segmentation' has no polygon of three points or more: {shape!r:.60}")
+    height, width = (int(number(image, key)) for key in ("height", "width"))
+    return tools.merge(tools.frPyObjects(polygons, height, width))
+
+
+def encode(mask: np.ndarray) -> dict[str, Any]:
+    rle = mask_tools().encode(np.asfortranarray(mask, dtype=np.uint8))
+    return rle | {"counts": rle["counts"].decode()}
+
+
+def mask_tools() -> ModuleType:
+    try:
+        from pycocotools import mask
+    except ModuleNotFoundError as error:
+        error.msg = "Masks in COCO files need pycocotools: install the `coco` extra"
+        raise
+    return mask

@@ -1,0 +1,103 @@
+"""Per-image dicts -> COCO's JSON files."""
+
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_detmap.inputs.batch import join_objects
+from lightning_detmap.inputs.containers import per_image
+from lightning_detmap.inputs.fields import AREA, SCORES, Annotations, Side
+from lightning_detmap.inputs.reader import read_side
+from lightning_detmap.inputs.sample_ids import SampleId, read_ids
+from lightning_detmap.matching.prepared import PreparedObjects
+from lightning_detmap.rules.settings import Settings
+
+Entry = dict[str, Any]
+
+
+def write_coco(
+    name: str | PathLike[str], preds: Annotations, target: Annotations | None, settings: Settings
+) -> None:
+    given: dict[Side, Any] = {"preds": preds, "target": target}
+    sides = {
+        side: per_image(one, side, settings.fields[side])
+        for side, one in given.items()
+        if one is not None
+    }
+    if len({len(images) for images in sides.values()}) > 1:
+        raise ValueError("Expected `preds` and `target` to have one dict per image each")
+    ids = _image_ids([*zip(*sides.values(), strict=True)])
+    entries: dict[Side, list[Entry]] = {}
+    for side, images in sides.items():
+        read_side(images, side, settings)  # its errors name the image
+        rows = [
+            {"image_id": image_id, **entry}
+            for image_id, image in zip(ids, images, strict=True)
+            for entry in coco_entries(image, side, settings)
+        ]
+        entries[side] = [{"id": number, **row} for number, row in enumerate(rows, start=1)]
+    Path(f"{name}_preds.json").write_text(json.dumps(entries["preds"]))
+    if target is not None:
+        Path(f"{name}_target.json").write_text(json.dumps(_dataset(ids, entries)))
+
+
+def coco_entries(image: Mapping[str, Any], side: Side, settings: Settings) -> list[Entry]:
+    """One image's objects, without its id. Padding is left out, and so are invalid detections."""
+    objects = read_side([image], side, settings)
+    columns: dict[str, list] = {"category_id": objects.labels.long().tolist()}
+    for geometry in sorted(settings.geometries.values(), key=lambda one: one.has_exact_area):
+        columns |= geometry.to_coco(image, objects, side)
+    given = {key: one.tolist() for key, one in objects.columns.items() if torch.is_tensor(one)}
+    if side == "preds":
+        columns["score"] = given[SCORES.key]
+    else:
+        columns["iscrowd"] = [
+            int(bool(one)) for one in given.get("iscrowd", [0] * objects.counts[0])
+        ]
+    if AREA.key in given:
+        areas = zip(given[AREA.key], columns["area"], strict=True)
+        columns["area"] = [stated if stated > 0 else own for stated, own in areas]
+    prepared = PreparedObjects.of(
+        join_objects([objects], settings.fields[side], torch.device("cpu")), side, settings
+    )
+    rows = torch.arange(objects.counts[0]) if prepared.given_rows is None else prepared.given_rows
+    if side == "preds":  # JSON has no NaN
+        valid = [shapes.valid for shapes in prepared.shapes.values()]
+        rows = rows[torch.stack(valid).all(0) & torch.tensor(columns["score"])[rows].isfinite()]
+    return [{key: values[row] for key, values in columns.items()} for row in rows.tolist()]
+
+
+def stated_image_id(*dicts: Mapping[str, Any]) -> SampleId | None:
+    """The `image_id` of the last of one image's dicts that has one."""
+    stated = [one["image_id"] for one in dicts if one.get("image_id") is not None]
+    return read_ids(stated[-1:], 1)[0] if stated else None
+
+
+def _image_ids(images: Sequence[tuple]) -> Sequence[SampleId | None]:
+    ids = [stated_image_id(*dicts) for dicts in images]
+    if None not in ids and len(set(ids)) == len(ids):
+        return ids
+    if any(one is not None for one in ids):
+        message = "Some images lack or share an `image_id`, so the files number them from 0."
+        warnings.warn(message, stacklevel=4)
+    return range(len(ids))
+
+
+def _dataset(ids: Sequence[Any], entries: Mapping[Side, list[Entry]]) -> dict[str, Any]:
+    every = [*entries["preds"], *entries["target"]]
+    images: dict[Any, Entry] = {image_id: {"id": image_id} for image_id in ids}
+    for entry in filter(lambda one: "segmentation" in one, every):
+        height, width = entry["segmentation"]["size"]
+        images[entry["image_id"]] |= {"height": height, "width": width}
+    labels = sorted({entry["category_id"] for entry in every})
+    return {
+        "info": {},
+        "images": list(images.values()),
+        "annotations": entries["target"],
+        "categories": [{"id": label, "name": str(label)} for label in labels],
+    }
