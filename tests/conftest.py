@@ -8,6 +8,8 @@ from torch.utils import backend_registration
 CAN_SIMULATE = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
 if CAN_SIMULATE:
     from tests import simulated_device
+else:
+    collect_ignore = ["simulated_device.py"]
 
 
 @pytest.fixture(scope="session")

@@ -83,7 +83,7 @@ def outcomes(preds, targets, label, protocol):
                     default=None,
                 )
                 overlap = 0 if best is None else overlaps[best]
-                once = protocol == "yolov5-4.0"
+                once, threshold = protocol == "yolov5-4.0", type(overlap or 0.0)(threshold)
                 claims = overlap > 0.5 if once else overlap >= threshold
                 if claims and hard[best]:
                     continue
@@ -116,7 +116,7 @@ def average_precision(row, count, protocol):
             return envelope[r > x][0]
         return p[-1] * max(0, 1 - (x - r[-1]) / width) if width else 0
 
-    return np.trapezoid([y(k * 0.01) for k in range(101)], dx=0.01)
+    return sum(y(k * 0.01) + y((k + 1) * 0.01) for k in range(100)) * 0.01 / 2
 
 
 def operating_point(classes, protocol):

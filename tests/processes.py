@@ -1,5 +1,6 @@
 """Real ranks that start fast: they fork from a server that has imported everything."""
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -7,6 +8,7 @@ import socket
 
 import torch
 
+_PATIENCE = 120  # seconds
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     ["lightning_detmap.callbacks.checkpoint", "tests.training", "torch._dynamo"]
@@ -27,7 +29,7 @@ def on_ranks(count, folder, function, *args, backend="gloo"):
         for process in ranks:
             process.start()
         for process in ranks:
-            process.join(120)
+            process.join(_PATIENCE)
             assert process.exitcode == 0, "a rank hung or aborted"
     finally:
         for process in ranks:
@@ -39,6 +41,7 @@ def _rank(rank, count, port, backend, folder, function, args):
     names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in names.items()}, MASTER_ADDR="127.0.0.1")
     torch.set_num_threads(1)
+    faulthandler.dump_traceback_later(_PATIENCE - 5)  # shows where a rank hangs
     if backend == "nccl":
         torch.cuda.set_device(rank)
     torch.distributed.init_process_group(backend)

@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+import torchmetrics
 from matplotlib import pyplot
 from torch.utils._pytree import tree_leaves
 from torchmetrics import MetricCollection, MetricTracker, wrappers
@@ -53,6 +54,8 @@ GRIDS = {
     ids="-".join,
 )
 def test_equals_torchmetrics(iou_type, options, device):
+    if options.get("average") and torchmetrics.__version__.startswith("1.6."):
+        pytest.skip('torchmetrics 1.6 gives the `ious` of average="micro" other keys')
     if options.get("average") and not isinstance(iou_type, str):
         # With class_metrics, torchmetrics forgets "micro" for the second type.
         options = options | {"class_metrics": False}

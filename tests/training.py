@@ -1,5 +1,6 @@
 """A model that replays given predictions, for tests with a real Trainer."""
 
+import pytest
 import pytorch_lightning as pl
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -8,6 +9,10 @@ from torch.utils.data import DataLoader
 from lightning_detmap import MeanAPCallback
 from tests.scenes import pred, target
 
+WeightAveraging = getattr(pl.callbacks, "WeightAveraging", None)
+since_lightning_2_6 = pytest.mark.skipif(not WeightAveraging, reason="needs Lightning 2.6")
+# torch 2.6 brought this option.
+OUT_OF_ORDER = {"in_order": False} if "in_order" in vars(DataLoader([])) else {}
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
 BOXES = [[20 * i, 0, 20 * i + 10, 10] for i in range(10)]
 

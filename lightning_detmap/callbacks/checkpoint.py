@@ -10,7 +10,6 @@ from typing_extensions import override
 
 from lightning_detmap.callbacks import internals
 from lightning_detmap.callbacks.checkpoints.saving_search import SavingSearch
-from lightning_detmap.callbacks.checkpoints.state import read_state
 from lightning_detmap.callbacks.logging.keys import LoaderKeys
 from lightning_detmap.callbacks.monitor import MeanAPMonitor
 from lightning_detmap.inputs.class_names import ClassNames
@@ -133,21 +132,10 @@ class MeanAPCallback(MeanAPMonitor, internals.ModelCheckpoint):
     ) -> None:
         self._search.files.fill(checkpoint)
 
-    @override
-    def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        super().on_load_checkpoint(trainer, pl_module, checkpoint)
-        if trainer.state.fn != "fit" and not self.best_model_path:
-            state = read_state(checkpoint, self.state_key) or {}
-            self.best_model_path = state.get("best_model_path", "")
-
 
 def _move_ahead_of_unmonitored(callback: MeanAPCallback, trainer: Any) -> None:
     """`ckpt_path="best"` asks the first checkpoint callback, which should have a monitor."""
-    callbacks = internals.callbacks_of(
-        trainer
-    )  # a new list, as Lightning is iterating over its own
+    callbacks = internals.callbacks_of(trainer)  # a copy: Lightning is iterating over its own
     place = callbacks.index(callback)
     for index, other in enumerate(callbacks[:place]):
         if internals.is_a(other, "Checkpoint") and getattr(other, "monitor", None) is None:

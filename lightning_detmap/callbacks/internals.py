@@ -114,6 +114,13 @@ def after_checkpoint_hooks(trainer: Trainer, finish: Callable[[Trainer, dict], N
     )
 
 
+def before_weights_load(trainer: Trainer, look: Callable[[Trainer, dict], None]) -> None:
+    """Let `look` see each `ckpt_path`. Lightning 2.4 shows it to callbacks only in `fit`."""
+    _wrap_once(
+        trainer._checkpoint_connector, "restore_model", _look_then_load, trainer=trainer, look=look
+    )
+
+
 class _Wrapped:
     """One object's method, behind `wrapper(method, ...)`. Unlike a bound method, it pickles."""
 
@@ -155,6 +162,12 @@ def _dump_then(dump: Callable, trainer: Trainer, finish: Callable) -> Any:
     checkpoint = dump()
     finish(trainer, checkpoint)
     return checkpoint
+
+
+def _look_then_load(load: Callable, trainer: Trainer, look: Callable) -> None:
+    if checkpoint := trainer._checkpoint_connector._loaded_checkpoint:
+        look(trainer, checkpoint)
+    load()
 
 
 # Loaders
@@ -248,6 +261,10 @@ def add_summary(writer: Any, summary: Any, step: int | None = None) -> None:
 def checkpoint_triggers(callback: ModelCheckpoint) -> tuple[int, Any]:
     """`every_n_train_steps` and `train_time_interval`, as `ModelCheckpoint` has checked them."""
     return callback._every_n_train_steps, callback._train_time_interval
+
+
+def saves_on_exception(callback: ModelCheckpoint) -> bool:
+    return getattr(callback, "save_on_exception", False)  # since Lightning 2.5.3
 
 
 def counts_versions(callback: ModelCheckpoint) -> bool:

@@ -111,6 +111,7 @@ class MeanAPMonitor(internals.Callback):
         super().setup(trainer, pl_module, stage)
         internals.surround_evaluations(trainer, _around_evaluation)
         internals.after_checkpoint_hooks(trainer, _add_records)
+        internals.before_weights_load(trainer, _note_file_under_test)
         self._output.begin_stage(trainer, stage)
 
     @override
@@ -214,10 +215,7 @@ class MeanAPMonitor(internals.Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        state = read_state(checkpoint, self.state_key)
-        if trainer.state.fn != "fit":
-            self._search.history.note_loaded(checkpoint.get(self.state_key))
-        elif state:
+        if trainer.state.fn == "fit" and (state := read_state(checkpoint, self.state_key)):
             self._search.resume(trainer, state)
 
 
@@ -241,3 +239,9 @@ def _add_records(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     for monitor in _monitors(trainer):
         if record := monitor._search.record_for(checkpoint):
             checkpoint[monitor.state_key] = record
+
+
+def _note_file_under_test(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    for monitor in _monitors(trainer) if trainer.state.fn != "fit" else ():
+        key = monitor.state_key
+        monitor._search.note_file_under_test(checkpoint.get(key), read_state(checkpoint, key) or {})

@@ -9,12 +9,21 @@ from pathlib import Path
 
 import pytest
 import torch
-from pytorch_lightning.callbacks import ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
+from pytorch_lightning.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from pytorch_lightning.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
 from lightning_detmap import MeanAP, MeanAPCallback, MeanAPMonitor, read_record
 from tests.processes import CONTEXT
-from tests.training import Peaked, fit, make_trainer, ours, train_loader, weight_in
+from tests.training import (
+    Peaked,
+    WeightAveraging,
+    fit,
+    make_trainer,
+    ours,
+    since_lightning_2_6,
+    train_loader,
+    weight_in,
+)
 
 
 def names(callback):
@@ -55,6 +64,7 @@ def test_a_better_score_between_optimizer_steps_is_saved(tmp_path):
 
 @pytest.mark.parametrize("weights_only", [False, True])
 @pytest.mark.parametrize("order", [1, -1])
+@since_lightning_2_6
 def test_weight_averaging(order, weights_only, tmp_path):
     callback = ours(save_weights_only=weights_only)
     fit(tmp_path, *[callback, WeightAveraging()][::order], batches=1, max_epochs=6, model=Peaked(2))
@@ -294,6 +304,7 @@ def test_a_resume_needs_no_access_to_the_old_folder(tmp_path):
     assert weight_in(second.best_model_path) == 4
 
 
+@since_lightning_2_6
 def test_saving_on_an_exception_spares_the_best(tmp_path):
     class Crashes(Peaked):
         def on_train_batch_end(self, *args):

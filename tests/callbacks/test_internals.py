@@ -30,7 +30,7 @@ def test_every_name_that_we_rely_on_exists(package, tmp_path):
     callback_names = "_every_n_train_steps _train_time_interval _enable_version_counter"
     owners = [
         (trainer, "_checkpoint_connector _logger_connector _results"),
-        (trainer._checkpoint_connector, "dump_checkpoint"),
+        (trainer._checkpoint_connector, "dump_checkpoint restore_model _loaded_checkpoint"),
         (trainer._logger_connector, "metrics on_batch_end"),
         (trainer.lightning_module, "_current_fx_name"),
         (epochs, "_batches_that_stepped"),

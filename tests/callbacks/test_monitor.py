@@ -210,7 +210,7 @@ def test_csv_and_several_loggers_at_the_users_own_step(tmp_path):
     with open(Path(loggers[0].log_dir) / "metrics.csv") as file:
         rows = list(csv.DictReader(file))
     for key in ("val/fitness", "val_ap/0"):
-        assert [row["step"] for row in rows if row[key]] == ["100"]
+        assert [float(row["step"]) for row in rows if row[key]] == [100]
     assert (Path(loggers[0].log_dir) / "figures/val/pr_curve/step_00000100.png").exists()
     assert events(loggers[1].log_dir).Images("val/pr_curve")[0].step == 100
 

@@ -19,7 +19,16 @@ from benchmarks.workloads import generated
 from lightning_detmap import MeanAPCallback, MeanAPMonitor, mean_ap
 from tests.processes import on_ranks
 from tests.scenes import random_images
-from tests.training import Replay, columns, events, fit, loader, make_trainer, train_loader
+from tests.training import (
+    OUT_OF_ORDER,
+    Replay,
+    columns,
+    events,
+    fit,
+    loader,
+    make_trainer,
+    train_loader,
+)
 
 IMAGES = random_images(0, images=21)
 
@@ -79,7 +88,7 @@ def test_training_is_identical_on_two_ranks(tmp_path):
 
 
 def test_the_loader_is_left_as_it_was(tmp_path):
-    data = loader(*IMAGES, in_order=False)
+    data = loader(*IMAGES, **OUT_OF_ORDER)
     make_trainer(tmp_path).validate(Replay(), data, verbose=False)
     before = copy.copy(vars(data))
     make_trainer(tmp_path, MeanAPMonitor(figures_every=0)).validate(Replay(), data, verbose=False)

@@ -112,7 +112,11 @@ class CheckpointFiles:
 
     def save_on_exception(self, trainer: Trainer) -> None:
         is_new = trainer.state.fn == "fit" and trainer.global_step != self._last_saved_step
-        if self._callback.save_on_exception and is_new and not internals.is_trial(trainer):
+        if (
+            internals.saves_on_exception(self._callback)
+            and is_new
+            and not internals.is_trial(trainer)
+        ):
             self._save(trainer, Save(self._free_path(trainer, "exception-{epoch}-{step}", [])))
             self.save_last(trainer)
         self.training_weights = None

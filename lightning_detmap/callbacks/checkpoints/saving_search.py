@@ -39,11 +39,8 @@ class SavingSearch(BestSearch):
     @override
     def begin_evaluation(self, trainer: Trainer) -> None:
         super().begin_evaluation(trainer)
-        if (
-            self._options.save_on_exception
-            and trainer.state.fn == "fit"
-            and not trainer.sanity_checking
-        ):
+        is_training = trainer.state.fn == "fit" and not trainer.sanity_checking
+        if is_training and internals.saves_on_exception(self._options):
             # A validation that fails may leave an EMA's weights in place.
             self.files.training_weights = WeightSnapshot(trainer, True, trainer.is_global_zero)
 
@@ -88,6 +85,12 @@ class SavingSearch(BestSearch):
         super().resume(trainer, state)
         if self._options.save_top_k:
             self.best_record = self.files.best_record
+
+    @override
+    def note_file_under_test(self, record: Record | None, state: State) -> None:
+        super().note_file_under_test(record, state)
+        options = self._options
+        options.best_model_path = options.best_model_path or state.get("best_model_path", "")
 
     @override
     def _choice_rule(self) -> dict[str, Any]:

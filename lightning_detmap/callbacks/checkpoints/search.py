@@ -88,6 +88,10 @@ class BestSearch:
         )
         self.best_loaders = []
 
+    def note_file_under_test(self, record: Record | None, state: State) -> None:
+        """What the `ckpt_path` of a `validate` or `test` holds."""
+        self.history.note_loaded(record)
+
     def _choice_rule(self) -> dict[str, Any]:
         """How the best is chosen among the scores."""
         return {}

@@ -3,11 +3,20 @@
 import pytest
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import ModelCheckpoint, WeightAveraging
+from pytorch_lightning.callbacks import ModelCheckpoint
 
 from lightning_detmap import MeanAPCallback, MeanAPMonitor, read_record
 from tests.processes import on_ranks
-from tests.training import Peaked, fit, make_trainer, ours, train_loader, weight_in
+from tests.training import (
+    Peaked,
+    WeightAveraging,
+    fit,
+    make_trainer,
+    ours,
+    since_lightning_2_6,
+    train_loader,
+    weight_in,
+)
 
 
 class Halved:
@@ -102,6 +111,7 @@ def test_an_ema_that_exchanges_with_a_copy_in_the_module(tmp_path):
 
 
 @pytest.mark.parametrize("make", [MeanAPMonitor, MeanAPCallback])
+@since_lightning_2_6
 def test_the_users_files_get_a_record_only_if_it_is_true(make, tmp_path):
     raw = ModelCheckpoint(tmp_path / "raw")
     fit(tmp_path, make(figures_every=0), Ema(), raw, model=WithBuffer())
@@ -133,6 +143,7 @@ def test_a_module_that_changes_what_is_saved(change, is_true, tmp_path):
     assert ("lightning_detmap" in torch.load(callback.best_model_path)) == is_true
 
 
+@since_lightning_2_6
 def test_a_failed_validation_saves_the_training_weights(tmp_path):
     class Crashes(WithBuffer):
         def on_validation_epoch_end(self):
@@ -163,6 +174,7 @@ def test_a_swap_around_each_batch_and_a_callback_that_renames(tmp_path):
     assert state_in(callback.best_model_path) == {"WEIGHT": 4, "STATISTIC": -8}
 
 
+@since_lightning_2_6
 def test_weight_averaging_resumes_from_the_best(tmp_path):
     first = ours()
     fit(tmp_path, first, WeightAveraging(), max_epochs=6)

@@ -21,6 +21,7 @@ from tests.callbacks.checkpoints.test_weights import Ema, WithBuffer
 from tests.processes import on_ranks
 from tests.scenes import pred, random_images, target
 from tests.training import (
+    OUT_OF_ORDER,
     Replay,
     columns,
     events,
@@ -166,7 +167,7 @@ def whole_loaders():
         "filling": (batched(batch_sampler=Filling(shard, 4, False)), own),
         "distributed sampler": (batched(sampler=Chunks(SAMPLES)), {}),
         "plain shards": (batched(sampler=list(shard)), own),
-        "out of order": (batched(in_order=False, **workers), {}),
+        "out of order": (batched(**OUT_OF_ORDER, **workers), {}),
         "used workers": (used, {}),
         "no sampler": (batched(), own),
         "no sampler, shuffled": (batched(shuffle=True, **workers), own),

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import warnings
 
 import pytest
 import pytorch_lightning as pl
@@ -144,7 +145,8 @@ class Filters(Feeds):
 
 
 def with_fewer_images(folder):
-    with pytest.warns() as caught:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         result = scores(folder, Filters(), devices=2, strategy="ddp")
     return result, said(caught)
 

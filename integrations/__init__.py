@@ -1,0 +1,1 @@
+"""The recipes of docs/recipes.md, run with the real packages: `make integrations`."""
