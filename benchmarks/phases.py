@@ -25,7 +25,7 @@ def main() -> None:
     metric, batches = feed(compute_with_cache=False), work.batches()
     waiting = [copy.deepcopy(metric) for _ in range(REPEATS + 1)]
     phases = {
-        "checking and copying": lambda: [read_batch(*b, None, metric.settings) for b in batches],
+        "checking and copying": lambda: [read_batch(*b, metric.settings) for b in batches],
         "all updates": feed,
         "compute()": lambda: waiting.pop().compute(),
         "compute() with nothing left to match": metric.compute,

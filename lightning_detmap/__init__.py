@@ -9,6 +9,7 @@ _HOMES = {
     "MeanAPCallback": "callbacks.checkpoint",
     "MeanAPMonitor": "callbacks.monitor",
     "Report": "report",
+    "compare": "comparison",
     "from_huggingface": "inputs.adapters.huggingface",
     "from_yolo": "inputs.adapters.yolo",
     "mean_ap": "metric",
@@ -20,6 +21,7 @@ __all__ = [
     "MeanAPCallback",
     "MeanAPMonitor",
     "Report",
+    "compare",
     "from_huggingface",
     "from_yolo",
     "mean_ap",
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from lightning_detmap.callbacks.checkpoint import MeanAPCallback
     from lightning_detmap.callbacks.checkpoints.record import read_record
     from lightning_detmap.callbacks.monitor import MeanAPMonitor
+    from lightning_detmap.comparison import compare
     from lightning_detmap.inputs.adapters.huggingface import from_huggingface
     from lightning_detmap.inputs.adapters.yolo import from_yolo
     from lightning_detmap.metric import MeanAP, mean_ap, scalars

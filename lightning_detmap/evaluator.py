@@ -10,9 +10,11 @@ from lightning_detmap.inputs.batch import Batch
 from lightning_detmap.inputs.fields import Annotations
 from lightning_detmap.inputs.reader import read_batch
 from lightning_detmap.inputs.sample_ids import SampleIds
+from lightning_detmap.inputs.subsets import Subsets
 from lightning_detmap.ops.indexing import nonzero
 from lightning_detmap.ops.threads import engine_mode
 from lightning_detmap.report import Report
+from lightning_detmap.rules.limits import check_limit
 from lightning_detmap.rules.settings import Settings
 from lightning_detmap.state.buffer import MatchBuffer
 from lightning_detmap.state.records import MatchRecords, in_dataset_order
@@ -27,10 +29,21 @@ class Evaluator:
         self.settings, self.fitness_weights = settings, fitness_weights
         self._buffer = MatchBuffer(settings, keep_on_cpu)
         self._matches: dict[str, EpochMatches] | None = None
+        self._subset_names: set[str] = set()
 
-    def add(self, preds: Annotations, targets: Annotations, ids: SampleIds | None = None) -> Batch:
+    def add(
+        self,
+        preds: Annotations,
+        targets: Annotations,
+        ids: SampleIds | None = None,
+        subsets: Subsets | None = None,
+    ) -> Batch:
         """Bad input raises a `ValueError`, and adds nothing."""
-        batch = read_batch(preds, targets, ids, self.settings)
+        batch = read_batch(preds, targets, self.settings, ids, subsets)
+        if subsets is not None:
+            names = self._subset_names.union(*filter(None, batch.subsets))
+            check_limit("subsets", len(names))
+            self._subset_names = names
         self._buffer.add_batch(batch)
         self._matches = None
         return batch

@@ -24,6 +24,7 @@ from lightning_detmap.inputs.adapters.coco_writer import write_coco
 from lightning_detmap.inputs.class_names import ClassNames, read_class_names
 from lightning_detmap.inputs.fields import Annotations
 from lightning_detmap.inputs.sample_ids import SampleIds
+from lightning_detmap.inputs.subsets import Subsets
 from lightning_detmap.ops.devices import working_device
 from lightning_detmap.report import Report, bad_detections_warning
 from lightning_detmap.rules.arguments import (
@@ -71,6 +72,8 @@ class MeanAP(Metric):
             default only the callbacks do, and only without `max_detection_thresholds`.
         area_ranges: `{name: (low, high)}` in square pixels, in place of small, medium and large.
         confusion_matrix: Put a confusion matrix in `report()`.
+        error_analysis: Put error types and likely label mistakes in `report()`. By default only
+            the callbacks do.
         warn_on_many_detections: Warn once if an image has more detections than the largest cap.
         kwargs: The options of every `torchmetrics.Metric`.
 
@@ -108,6 +111,7 @@ class MeanAP(Metric):
         uncap_dense: bool | None = None,
         area_ranges: Mapping[str, Sequence[float]] | None = None,
         confusion_matrix: bool = False,
+        error_analysis: bool | None = None,
         warn_on_many_detections: bool = True,
         **kwargs: Any,
     ) -> None:
@@ -130,6 +134,7 @@ class MeanAP(Metric):
             average,
             extended_summary,
             confusion_matrix,
+            error_analysis,
         )
         # The default is not checked: thresholds without 0.5 are fine, and only lack a fitness.
         self.fitness_weights = (
@@ -163,7 +168,11 @@ class MeanAP(Metric):
 
     @override
     def update(
-        self, preds: Annotations, target: Annotations, sample_ids: SampleIds | None = None
+        self,
+        preds: Annotations,
+        target: Annotations,
+        sample_ids: SampleIds | None = None,
+        subsets: Subsets | None = None,
     ) -> None:
         """Add a batch.
 
@@ -173,13 +182,14 @@ class MeanAP(Metric):
             target: The same without `scores`. `iscrowd`, `area` and `difficult` (n,) are optional.
             sample_ids: An integer or a string per image. Equal ids count once, and ids order
                 tied scores.
+            subsets: A name or names per image, for `Report.subsets`.
 
         Raises:
             ValueError: If a field is missing or has the wrong shape. Nothing is added then.
         """
         if self._is_synced:
             raise TorchMetricsUserError("The metric is synced: call `unsync()` before adding to it")
-        batch = self._evaluator.add(preds, target, sample_ids)
+        batch = self._evaluator.add(preds, target, sample_ids, subsets)
         self._count_update()
         if self.warn_on_many_detections and "cap" not in self._warned:
             self._warn_of_many_detections(max(batch.detections.counts, default=0))
@@ -399,6 +409,7 @@ def mean_ap(
     target: Annotations,
     *,
     sample_ids: SampleIds | None = None,
+    subsets: Subsets | None = None,
     class_names: ClassNames | None = None,
     **options: Any,
 ) -> Report:
@@ -408,6 +419,7 @@ def mean_ap(
         preds: As for `MeanAP.update`.
         target: As for `MeanAP.update`.
         sample_ids: As for `MeanAP.update`.
+        subsets: As for `MeanAP.update`.
         class_names: A list, or a dict by label.
         options: The arguments of `MeanAP`.
 
@@ -418,7 +430,7 @@ def mean_ap(
         ValueError: If an option, a field or a target is not valid.
     """
     metric = MeanAP(**{"sync_on_compute": False, **options})
-    metric.update(preds, target, sample_ids)
+    metric.update(preds, target, sample_ids, subsets)
     return metric.report(class_names)
 
 

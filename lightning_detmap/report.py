@@ -2,24 +2,28 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from lightning_detmap.analysis import confusion, counts, thresholds
+from lightning_detmap.analysis import confusion, counts, label_mistakes, thresholds
 from lightning_detmap.analysis import scores as scoring
+from lightning_detmap.analysis.calibration import calibration
+from lightning_detmap.analysis.error_types import error_breakdown
+from lightning_detmap.analysis.influence import fitness_influence, standard_error
 from lightning_detmap.analysis.matches import EpochMatches
+from lightning_detmap.analysis.subsets import subset_matches
 from lightning_detmap.analysis.worst_images import worst_images
 from lightning_detmap.inputs.class_names import display_names
 from lightning_detmap.ops.threads import engine_mode
-from lightning_detmap.results import OperatingPoint
+from lightning_detmap.results import ConfusionMatrix, ImageErrors, OperatingPoint
 from lightning_detmap.state.records import join_records
-from lightning_detmap.table import class_table
+from lightning_detmap.table import class_table, fitness_line
 
-REPORT_VERSION = 1
+REPORT_VERSION = 2
 T = TypeVar("T")
 
 
@@ -52,6 +56,7 @@ class Report:
         self.iou_thresholds = np.array(rules.iou_thresholds)
         self.recall_thresholds = np.array(rules.recall_thresholds)
         self.operating_index = rules.operating_index  # the IoU threshold of precision and recall
+        self.rule = matches.settings.scoring_rule(matches.fitness_weights)
         self.images: int = matches.records.images.ids.shape[0]
 
     scores = analysis(scoring.scalar_scores)
@@ -61,7 +66,12 @@ class Report:
     operating_point = analysis(thresholds.operating_point)
     confidence_curves = analysis(thresholds.confidence_curves)
     confusion_matrix = analysis(confusion.confusion_matrix)
-    worst_images = analysis(worst_images)
+    influence = analysis(fitness_influence)
+    errors = analysis(error_breakdown)
+    suspect_labels = analysis(label_mistakes.suspect_labels)
+    missing_labels = analysis(label_mistakes.missing_labels)
+    calibration = analysis(calibration)
+    images_checksum = analysis(counts.images_checksum)
     uncapped = analysis(counts.uncapped_groups)
     bad_detections = analysis(counts.bad_detections)
     confidence_spread = analysis(counts.confidence_spread)
@@ -89,11 +99,31 @@ class Report:
         """A distinct name for each class."""
         return display_names(self.classes.tolist(), self._class_names)
 
+    @cached_property
+    def fitness_error(self) -> float:
+        """The standard error of fitness over the choice of images."""
+        return standard_error(self.influence)
+
+    @cached_property
+    def worst_images(self) -> list[ImageErrors]:
+        """Those that cost the most fitness."""
+        with engine_mode(self._matches.records.device):
+            return worst_images(self._matches, self.influence)
+
+    @cached_property
+    def subsets(self) -> dict[str, "Report"]:
+        """A report for each name that was given in `subsets`."""
+        with engine_mode(self._matches.records.device):
+            by_name = subset_matches(self._matches)
+        return {name: Report(one, self._class_names) for name, one in by_name.items()}
+
     def __getitem__(self, name: str) -> float:
-        return self.scores[name]
+        return self.fitness_error if name == "fitness_error" else self.scores[name]
 
     def __repr__(self) -> str:
-        return class_table(self.summary())
+        summary = self.summary()
+        footer = "" if math.isnan(self.fitness_error) else f"\n{fitness_line(summary)}"
+        return class_table(summary) + footer
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_matches": self._matches_on_cpu()}
@@ -101,6 +131,8 @@ class Report:
     def free_device(self) -> None:
         """Keep only the match records, on the CPU. Fields that were not yet read use those."""
         self._matches = self._matches_on_cpu()
+        for subset in vars(self).get("subsets", {}).values():
+            subset.free_device()
 
     def at(self, confidence: float) -> OperatingPoint:
         """Score the detections that a filter with `scores >= confidence` keeps.
@@ -118,6 +150,40 @@ class Report:
             raise ValueError("Expected `confidence` to be a number, but got NaN")
         with engine_mode(self._matches.records.device):
             return thresholds.filtered_at(self._matches.by_class, confidence)
+
+    def threshold_for(
+        self,
+        precision: float | None = None,
+        recall: float | None = None,
+        label: int | str | None = None,
+    ) -> float:
+        """Find the confidence threshold that meets a goal, at the IoU of the operating point.
+
+        Args:
+            precision: The least that is wanted. Of such thresholds, it takes the best recall.
+            recall: The least that is wanted. Alone, it takes the best precision.
+            label: One class, by label or name. By default, all detections are pooled.
+
+        Returns:
+            A threshold for `scores >= threshold`.
+
+        Raises:
+            ValueError: If no threshold meets the goal. The message says what can be reached.
+        """
+        goals = [goal for goal in (precision, recall) if goal is not None]
+        if not goals or not all(0 <= goal <= 1 for goal in goals):
+            raise ValueError(f"Expected a `precision` or a `recall` from 0 to 1, but got {goals}")
+        known: list[Any] = self.names if isinstance(label, str) else self.classes.tolist()
+        if label is not None and label not in known:
+            raise ValueError(f"This report has no class {label!r}: it has {known!r:.200}")
+        index = None if label is None else known.index(label)
+        with engine_mode(self._matches.records.device):
+            return thresholds.threshold_for(self._matches.by_class.sweep, precision, recall, index)
+
+    def confusion_at(self, confidence: float) -> ConfusionMatrix | None:
+        """The `confusion_matrix` of the detections with `scores >= confidence`."""
+        with engine_mode(self._matches.records.device):
+            return confusion.confusion_matrix(self._matches, confidence)
 
     def counts(self, confidences: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Count the detections that reach each of several thresholds.
@@ -153,12 +219,12 @@ class Report:
             "best_confidence": self.best_confidence,
             "best_f1": self.best_f1,
         }
-        rows = zip(*(_plain(column.tolist()) for column in columns.values()), strict=True)
+        rows = zip(*(_plain(column) for column in columns.values()), strict=True)
         return [dict(zip(columns, row, strict=True)) for row in rows]
 
     def summary(self) -> dict[str, Any]:
         """The scores, per class too, as plain data. Checkpoints hold this."""
-        rows = zip(self.to_rows(), self.ap.tolist(), strict=True)
+        rows = zip(self.to_rows(), self.ap, strict=True)
         return {
             "version": REPORT_VERSION,
             "protocol": self.protocol,
@@ -168,6 +234,7 @@ class Report:
             "instances": int(self.instances.sum()),
             "bad_detections": self.bad_detections,
             "scores": {name: plain_number(value) for name, value in self.scores.items()},
+            "fitness_error": plain_number(self.fitness_error),
             "confidence": plain_number(self.confidence),
             "classes": [row | {"ap": _plain(ap)} for row, ap in rows],
         }
@@ -181,8 +248,12 @@ class Report:
             cells = [
                 {"actual": labels[a], "predicted": labels[p], "count": n} for a, p, n in filled
             ]
-        worst = [image._asdict() for image in self.worst_images]
-        return self.summary() | {"confusion_matrix": cells, "worst_images": worst}
+        analyses = ("worst_images", "errors", "suspect_labels", "missing_labels", "calibration")
+        return self.summary() | {
+            "confusion_matrix": cells,
+            **{name: _plain(getattr(self, name)) for name in analyses},
+            "subsets": {name: report.summary() for name, report in self.subsets.items()},
+        }
 
     def _matches_on_cpu(self) -> EpochMatches:
         cpu = torch.device("cpu")
@@ -202,5 +273,13 @@ def plain_number(value: float) -> float | None:
     return value if value == value else None
 
 
-def _plain(values: list[Any]) -> list[Any]:
-    return [plain_number(value) for value in values]
+def _plain(value: Any) -> Any:
+    """As lists and dicts, with None for NaN."""
+    if isinstance(value, np.ndarray):
+        return [plain_number(one) for one in value.tolist()]
+    if isinstance(value, list):
+        return [_plain(one) for one in value]
+    fields = vars(value) if is_dataclass(value) else getattr(value, "_asdict", lambda: value)()
+    if isinstance(fields, dict):
+        return {name: _plain(one) for name, one in fields.items()}
+    return plain_number(value)

@@ -17,6 +17,8 @@ class OperatingPoint:
     precision_per_class: np.ndarray  # (classes,)
     recall_per_class: np.ndarray
     f1_per_class: np.ndarray
+    pooled_precision: float  # over all detections, whatever their class
+    pooled_recall: float
 
 
 class ConfidenceCurves(NamedTuple):
@@ -30,13 +32,55 @@ class ImageErrors(NamedTuple):
     sample_id: int | str  # its dataset index, or its position if it had no id
     false_positives: int
     misses: int
+    cost: float  # what fitness would gain without this image
+
+
+@dataclass(frozen=True, eq=False)
+class ErrorBreakdown:
+    """Each is by error type. A gain is the AP at IoU 0.5 that fixing this type alone would add."""
+
+    counts: dict[str, int]
+    gains: dict[str, float]
+    counts_per_class: dict[str, np.ndarray]  # (classes,) by the predicted class, or the missed one
+    gains_per_class: dict[str, np.ndarray]  # (classes,), NaN without targets
+
+
+class SuspectLabel(NamedTuple):
+    sample_id: int | str
+    target_label: int
+    predicted_label: int
+    score: float
+    target: int  # its position in the image, without padding
+
+
+class MissingLabel(NamedTuple):
+    sample_id: int | str
+    predicted_label: int
+    score: float
+    detection: int  # its position in the image, without padding
+
+
+class ReliabilityBin(NamedTuple):
+    low: float
+    high: float
+    detections: int
+    confidence: float  # their mean
+    precision: float  # the share of true positives among them
+
+
+class Calibration(NamedTuple):
+    """NaN and no bins if there are no detections, or a score is outside 0 to 1."""
+
+    ece: float  # the gap between confidence and precision, averaged over detections
+    mce: float  # the largest gap of a bin
+    bins: list[ReliabilityBin]
 
 
 @dataclass(frozen=True, eq=False)
 class ConfusionMatrix:
     """Indices follow `Report.classes`, with the background last. Only filled cells are kept."""
 
-    confidence: float  # detections scored above it take part
+    confidence: float  # detections that reach it take part; under YOLO's rules, those above it
     size: int  # classes + 1
     actual: np.ndarray  # (cells,)
     predicted: np.ndarray

@@ -34,5 +34,14 @@ def class_table(
     return tabulate(cells, headers, tablefmt=style, disable_numparse=True, colalign=alignment)
 
 
+def fitness_line(data: Mapping[str, Any]) -> str:
+    """Empty if fitness is undefined."""
+    fitness, error = data["scores"]["fitness"], data.get("fitness_error")
+    if fitness is None or error is None:
+        return "" if fitness is None else f"fitness {fitness:.3f}"
+    digits = 4 if 0 < error < 0.001 else 3
+    return f"fitness {fitness:.{digits}f} ± {error:.{digits}f}"
+
+
 def _cell(value: float | None) -> str:
     return "-" if value is None else str(value) if isinstance(value, int) else f"{value:.3f}"

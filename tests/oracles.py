@@ -148,13 +148,13 @@ def operating_point(classes, protocol):
     return table[np.argmax([padded[i : i + 101].mean().round(13) for i in range(1000)])]
 
 
-def confusion(preds, targets):
+def confusion(preds, targets, is_kept):
     """Counts by (actual, predicted) label, None for the background."""
     cells = Counter()
     for found, truth in zip(preds, targets, strict=True):
         free = dict(enumerate(truth["boxes"].tolist()))
         for i in found["scores"].argsort(descending=True, stable=True):
-            if found["scores"][i] > 0.25:
+            if is_kept(found["scores"][i]):
                 overlaps = {
                     j: iou(found["boxes"][i].tolist(), box, "coco") for j, box in free.items()
                 }

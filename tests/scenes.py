@@ -90,3 +90,17 @@ def with_masks(seed):
 
 def assert_same(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def recorded(folder, device="cpu"):
+    """The predictions and targets in a recorded set's `boxes.npz`."""
+    columns = dict(np.load(folder / "boxes.npz"))
+
+    def side(prefix):
+        counts = np.bincount(columns[f"{prefix}image"], minlength=len(columns["image_ids"]))
+        keys = [key for key in columns if key.startswith(prefix)]
+        parts = [torch.from_numpy(columns[key]).to(device).split(counts.tolist()) for key in keys]
+        keys = [key.removeprefix(prefix) for key in keys]
+        return [dict(zip(keys, image, strict=True)) for image in zip(*parts, strict=True)]
+
+    return side("pred_"), side("target_")

@@ -29,9 +29,9 @@ def test_table(report):
 def test_plain_data(report):
     data = report.to_dict()
     assert json.loads(json.dumps(data, allow_nan=False)) == data
-    assert data["version"] == 1
+    assert data["version"] == 2
     assert data["confidence"] == 0.5
-    assert data["worst_images"] == [{"sample_id": 41, "false_positives": 1, "misses": 2}]
+    assert data["worst_images"] == [{"sample_id": 41, "false_positives": 1, "misses": 2, "cost": 0}]
     assert [row["map"] for row in report.to_rows()] == [pytest.approx(2 / 3), 0, None]
 
 

@@ -1,35 +1,47 @@
 """AP and recall of each class, by each protocol's way to integrate a curve."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_detmap.analysis.curves import Curves, trace_curves
+from lightning_detmap.analysis.curves import Curves, TracedMatches
 from lightning_detmap.analysis.ranking import RankedDetections
-from lightning_detmap.ops.threads import in_parallel
+from lightning_detmap.ops.devices import constant
+from lightning_detmap.ops.fixed_point import from_fixed, to_fixed
+from lightning_detmap.ops.indexing import offsets, owners, positions, take
+from lightning_detmap.ops.threads import in_parallel, thread_count
 from lightning_detmap.rules.protocols import EvalProtocol
 
 
-def class_quantities(ranking: RankedDetections, over_all_areas: Curves) -> dict[str, np.ndarray]:
+def class_quantities(
+    ranking: RankedDetections, trace: Callable[[range], TracedMatches]
+) -> dict[str, np.ndarray]:
     """What a `ScoreSpec` names: (ranges or caps, thresholds, classes), NaN without targets."""
-    rules = ranking.bits.rules
+    rules, ranges, classes = ranking.bits.rules, ranking.bits.ranges, ranking.classes.shape[0]
 
-    def in_range(area_range: int) -> tuple[Tensor, Tensor]:
-        curves = trace_curves(ranking, area_range) if area_range else over_all_areas
-        return average_precision(curves, rules), curves.recall()
+    def within(share: range) -> list[Tensor]:
+        traced = trace(share)
+        tables = [average_precision(traced.curves, rules), traced.curves.recall()]
+        by_range = [one.unflatten(1, (len(share), classes)).transpose(0, 1) for one in tables]
+        if share.start == 0 and rules.caps:
+            by_range.append(_recall_within_caps(traced, ranking.turn, rules)[..., :classes])
+        return by_range
 
+    # The range of all areas is about as much work as the others together.
     work, device = ranking.order.shape[0], ranking.order.device
-    by_range = in_parallel(in_range, range(ranking.bits.ranges), device, work)
-    ap, recall = map(torch.stack, zip(*by_range, strict=True))
-    quantities = {"ap": ap, "recall": recall}
-    if rules.caps:
-        quantities["capped_recall"] = _recall_within_caps(over_all_areas, ranking.turn, rules)
-    return {name: values.cpu().numpy() for name, values in quantities.items()}
+    is_shared = ranges > 1 and thread_count(device, work) > 1
+    shares = [range(1), range(1, ranges)] if is_shared else [range(ranges)]
+    parts = in_parallel(within, shares, device, work)
+    tables = [part[i] for i in range(3) for part in parts if i < len(part)]
+    split = np.split(torch.cat(tables).cpu().numpy(), [ranges, 2 * ranges])
+    return dict(zip(["ap", "recall", "capped_recall"], split, strict=True))
 
 
 def precision_on_grid(curves: Curves, rules: EvalProtocol) -> Tensor:
-    """(thresholds, classes, recall thresholds): the curve that the protocol integrates."""
-    grid = curves.envelope.new_tensor(rules.recall_thresholds)
+    """(rows, columns, recall thresholds): the curve that the protocol integrates."""
+    grid = constant(rules.recall_thresholds, curves.envelope.device)
     if rules.integration != "trapezoid":
         return curves.sample(curves.envelope, grid)
     reached = curves.recall()[..., None]
@@ -42,23 +54,39 @@ def precision_on_grid(curves: Curves, rules: EvalProtocol) -> Tensor:
 
 
 def average_precision(curves: Curves, rules: EvalProtocol) -> Tensor:
-    """(thresholds, classes), NaN without targets."""
-    if rules.integration == "steps":
-        # Summed as integers, since the order in which a GPU adds floats varies from run to run.
-        unit = 2.0 ** (62 - curves.envelope.shape[0].bit_length())
-        ap = curves.total((curves.envelope * unit).round_().long()).double() / unit / curves.targets
-    elif rules.integration == "trapezoid":
+    """(rows, columns), NaN without targets."""
+    if rules.integration == "trapezoid":
         precision = precision_on_grid(curves, rules)
         ends = precision[..., 0] + precision[..., -1]
         ap = (precision.sum(-1) - ends / 2) / (precision.shape[-1] - 1)
+    elif rules.integration == "steps":
+        bits = curves.envelope.shape[0].bit_length()
+        ap = from_fixed(curves.total(to_fixed(curves.envelope, bits)), bits) / curves.targets
     else:
-        ap = precision_on_grid(curves, rules).mean(-1)
+        grid = rules.recall_thresholds
+        bits, sampled = len(grid).bit_length(), _times_sampled(curves, grid)
+        sums = curves.total(to_fixed(curves.envelope, bits).mul_(sampled))
+        ap = from_fixed(sums, bits) / len(grid)
     return ap.masked_fill_(curves.targets == 0, torch.nan)
 
 
-def _recall_within_caps(curves: Curves, turn: Tensor, rules: EvalProtocol) -> Tensor:
-    """(caps, thresholds, classes), NaN without targets."""
-    turn = curves.at_points(turn)
+def _times_sampled(curves: Curves, grid: tuple[float, ...]) -> Tensor:
+    """(points,) how many recall thresholds each is the first to reach.
+
+    A table by class and recall threshold would be far larger than the points, for most classes.
+    """
+    most = curves.true_positives.amax(0) if curves.targets.numel() else curves.targets
+    column, first = owners(most), offsets(most)
+    number = positions(column).sub_(take(first - 1, column))
+    recall = number.double().div_(take(curves.targets, column))
+    reached = torch.bucketize(recall, constant(tuple(sorted(grid)), most.device), right=True)
+    newly = reached - reached.roll(1) * (number > 1)
+    return take(newly, curves.spread(curves.end + first[:-1] - 1).sub_(positions(curves.curve)))
+
+
+def _recall_within_caps(traced: TracedMatches, turn: Tensor, rules: EvalProtocol) -> Tensor:
+    """(caps, thresholds, columns), NaN without targets."""
+    curves, turn = traced.curves, traced.at_points(turn)
     applied = None if rules.uncap_dense else rules.cap  # by the matching
     within = [
         curves.true_positives if cap == applied else curves.total(turn < cap) for cap in rules.caps

@@ -1,5 +1,7 @@
 """How many images, targets and detections each class has, and what the detection cap does."""
 
+import hashlib
+import json
 import math
 from typing import NamedTuple
 
@@ -60,3 +62,12 @@ def confidence_spread(matches: EpochMatches) -> ConfidenceSpread:
         return ConfidenceSpread(math.nan, 0, True)
     distinct = confidences[:1000].unique().shape[0]
     return ConfidenceSpread(float(confidences.min()), distinct, not counts.diff().any())
+
+
+def images_checksum(matches: EpochMatches) -> str:
+    """Of the sample ids, and of each image's target labels in any order."""
+    targets = matches.records.targets
+    labels, image = to_numpy(targets.labels.long()), to_numpy(targets.image)
+    digest = hashlib.sha256(json.dumps(matches.records.sample_ids()).encode())
+    digest.update(np.stack([image, labels[np.lexsort((labels, image))]]).astype("<i8").tobytes())
+    return digest.hexdigest()

@@ -7,39 +7,71 @@ import torch
 from torch import Tensor
 
 from lightning_detmap.analysis.ranking import RankedDetections
-from lightning_detmap.ops.indexing import lookup, nonzero, offsets, owners, take
+from lightning_detmap.ops.indexing import (
+    lookup,
+    nonzero,
+    offsets,
+    owners,
+    positions,
+    running_argmax,
+    take,
+)
 
 
 @dataclass
 class Curves:
-    """One area range's curves, one per threshold and class. A point is one true positive.
+    """A table of curves, with a row per IoU threshold and a column per class.
 
-    The points are laid end to end and backwards, the direction in which the envelope rises.
+    For several area ranges, the classes repeat. A point is one true positive. The points are laid
+    end to end and backwards, the direction in which the envelope rises.
     """
 
-    targets: Tensor  # (classes,) counted targets
-    end: Tensor  # (thresholds, classes) just past each curve's most confident point
-    true_positives: Tensor  # (thresholds, classes) its points
-    counted: Tensor  # (thresholds, classes) its true and false positives
+    targets: Tensor  # (columns,) counted targets
+    end: Tensor  # (rows, columns) just past each curve's most confident point
+    true_positives: Tensor  # (rows, columns) its points
+    counted: Tensor  # (rows, columns) its true and false positives
+    curve: Tensor  # (points,) for `spread`
+    counted_so_far: Tensor  # (points,) its curve's counted detections, up to and with this one
     envelope: Tensor  # (points,) the best precision at this recall or beyond
-    entry: Tensor  # (points,) its index in a (thresholds, len(matches)) table
-    matches: Tensor  # the rows of the ranking's matches that matter in this range
+    peak: Tensor  # (points,) the point that has that precision
+
+    @classmethod
+    def through(
+        cls, counted: Tensor, points_before: Tensor, counted_before: Tensor, targets: Tensor
+    ) -> "Curves":
+        """From running counts over all curves.
+
+        Args:
+            counted: (points,) backwards: the counted detections up to each.
+            points_before: (rows, columns + 1) where each curve starts.
+            counted_before: (rows, columns + 1)
+            targets: (columns,)
+        """
+        points, end = points_before.diff(), counted.shape[0] - points_before[:, :-1]
+        curve = owners(_backwards(points).int(), counted.shape[0])
+        counted = counted - take(_backwards(counted_before[:, :-1]), curve)
+        index = torch.arange(counted.shape[0], dtype=torch.float64, device=counted.device)
+        precision = take(_backwards(end).double(), curve).sub_(index).div_(counted)
+        # Lifting each curve above the one before makes one running maximum start afresh in each.
+        peak = running_argmax(index.copy_(curve).mul_(2).add_(precision))
+        envelope = take(precision, peak)
+        return cls(targets, end, points, counted_before.diff(), curve, counted, envelope, peak)
 
     def recall(self) -> Tensor:
-        """(thresholds, classes), NaN without targets."""
+        """(rows, columns), NaN without targets."""
         return self.true_positives.double() / self.targets
 
-    def at_points(self, column: Tensor) -> Tensor:
-        """A (matches,) column of the ranking -> (points,)."""
-        return take(take(column, self.matches).repeat(self.end.shape[0]), self.entry)
+    def spread(self, values: Tensor) -> Tensor:
+        """(rows, columns) -> (points,): each curve's value at each of its points."""
+        return take(_backwards(values), self.curve)
 
     def total(self, values: Tensor) -> Tensor:
-        """(points,) integers -> (thresholds, classes): each curve's sum."""
+        """(points,) integers -> (rows, columns): each curve's sum."""
         before = offsets(values)
         return lookup(before, self.end) - lookup(before, self.end - self.true_positives)
 
     def sample(self, values: Tensor, grid: Tensor, beyond: bool = False) -> Tensor:
-        """(points,) -> (thresholds, classes, grid): the value where recall first reaches each.
+        """(points,) -> (rows, columns, grid): the value where recall first reaches each.
 
         With `beyond`, where it first exceeds it. 0 if it never does.
         """
@@ -49,58 +81,60 @@ class Curves:
         return lookup(torch.cat([values.new_zeros(1), values]), index)
 
 
-class _CumulativeCounts(NamedTuple):
-    matches: Tensor  # as in `Curves`
-    entry: Tensor  # (points,) as in `Curves`
-    counted: Tensor  # (points,) counted detections up to each, over all curves
-    points_before: Tensor  # (thresholds, classes + 1) over all curves, where each curve starts
-    counted_before: Tensor  # (thresholds, classes + 1)
+class TracedMatches(NamedTuple):
+    """Curves, and the table (thresholds, entries) that they were traced from.
+
+    An entry is a matched detection in an area range where its match makes a difference.
+    """
+
+    curves: Curves
+    match: Tensor  # (entries,) its row among the ranking's matches
+    cell: Tensor  # (points,) each point's flat index in the table
+    changes: Tensor  # (thresholds, entries) 1 where it counts only by its match, -1 where not
+
+    def at_points(self, column: Tensor) -> Tensor:
+        """A (matches,) column of the ranking -> (points,)."""
+        return take(take(column, self.match).repeat(self.changes.shape[0]), self.cell)
 
 
-def trace_curves(ranking: RankedDetections, area_range: int) -> Curves:
-    matches, entry, counted, points_before, counted_before = _count(ranking, area_range)
-    points, end = points_before.diff(), entry.shape[0] - points_before[:, :-1]
-
-    def backwards(per_curve: Tensor) -> Tensor:
-        return per_curve.flatten().flip(0)
-
-    curve = owners(backwards(points).int())
-    counted -= take(backwards(counted_before[:, :-1]), curve)
-    index = torch.arange(entry.shape[0], dtype=torch.float64, device=entry.device)
-    precision = take(backwards(end).double(), curve).sub_(index).div_(counted)
-    # Lifting each curve above the one before makes one running maximum start afresh in each.
-    lifted = index.copy_(curve).mul_(2).add_(precision)
-    envelope = take(precision, lifted.cummax(0).indices)
-    targets = ranking.targets[area_range]
-    return Curves(targets, end, points, counted_before.diff(), envelope, entry, matches)
-
-
-def _count(ranking: RankedDetections, area_range: int) -> _CumulativeCounts:
-    bits = ranking.bits
-    inside = (ranking.ranges >> area_range).bitwise_and_(1)
+def trace_curves(ranking: RankedDetections, ranges: range) -> TracedMatches:
+    """For these area ranges. Their rankings are laid end to end, and traced as one."""
+    bits, places, matches = ranking.bits, ranking.order.shape[0], ranking.matched.shape[0]
+    inside = bits.are_inside(ranking.ranges, ranges).flatten()
     inside_before = offsets(inside, torch.int32)
+    first_place = torch.arange(len(ranges), device=inside.device)[:, None] * places
+    place = (first_place + ranking.matched).flatten()
+    starts = torch.cat([(first_place + ranking.starts[:-1]).flatten(), first_place[-1] + places])
+
     # A detection counts if it is inside the range, except that a true positive always does, and
     # one that took an ignored target never does. Only these exceptions differ between thresholds.
-    match_inside = take(inside, ranking.matched).short()[:, None]
-    true = bits.cells_of(ranking.true_positives, area_range)
-    left_out = bits.cells_of(ranking.ignored, area_range) * match_inside
-    matches = nonzero((true | left_out).bool().any(1))
-    true, left_out, match_inside = (take(one, matches) for one in (true, left_out, match_inside))
-    place = take(ranking.matched, matches)
-    entry = nonzero(bits.unpack(true).bool())
+    match_inside = take(inside, place).short()[:, None]
+    true = bits.cells_of(ranking.true_positives, ranges)
+    left_out = bits.cells_of(ranking.ignored, ranges) * match_inside
+    entries = nonzero((true | left_out).bool().any(1))
+    true, left_out, match_inside, place = (
+        take(one, entries) for one in (true, left_out, match_inside, place)
+    )
+    cell = nonzero(bits.unpack(true).bool())
     changes = bits.unpack(true * (1 - match_inside)).sub_(bits.unpack(left_out))
-    shape, changes = changes.shape, offsets(changes.flatten(), torch.int32)
+    changes_before = offsets(changes.flatten(), torch.int32)
 
-    row_starts = torch.arange(shape[0], device=place.device)[:, None] * shape[1]
-    edges = row_starts + torch.searchsorted(place, ranking.starts)
-    counted_before = lookup(changes, edges) + take(inside_before, ranking.starts)
-    counted = changes[1:].view(shape).add_(take(inside_before[1:], place)).flatten()
-    points_before, entry = torch.searchsorted(entry, edges), entry.flip(0)
-    return _CumulativeCounts(matches, entry, take(counted, entry), points_before, counted_before)
+    edges = torch.searchsorted(place, starts) + positions(changes)[:, None] * entries.shape[0]
+    counted_before = lookup(changes_before, edges) + take(inside_before, starts)
+    counted = changes_before[1:].view(changes.shape).add_(take(inside_before[1:], place)).flatten()
+    points_before, cell = torch.searchsorted(cell, edges), cell.flip(0)
+    targets = ranking.targets[ranges.start : ranges.stop].flatten()
+    curves = Curves.through(take(counted, cell), points_before, counted_before, targets)
+    match = entries if len(ranges) == 1 else entries % max(matches, 1)
+    return TracedMatches(curves, match, cell, changes)
+
+
+def _backwards(per_curve: Tensor) -> Tensor:
+    return per_curve.flatten().flip(0)
 
 
 def _true_positives_needed(targets: Tensor, grid: Tensor, beyond: bool) -> Tensor:
-    """(classes, grid): the fewest, and at least one, whose recall reaches each value."""
+    """(columns, grid): the fewest, and at least one, whose recall reaches each value."""
     # The product can round either way, so the division that defines recall decides.
     total = targets.double().clamp(min=1)[:, None]
     guess = (grid * total).round_()

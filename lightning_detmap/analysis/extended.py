@@ -9,7 +9,7 @@ from lightning_detmap.analysis.average_precision import precision_on_grid
 from lightning_detmap.analysis.curves import trace_curves
 from lightning_detmap.analysis.matches import EpochMatches
 from lightning_detmap.analysis.ranking import RankedDetections
-from lightning_detmap.ops.indexing import owners, position_in_run, take
+from lightning_detmap.ops.indexing import position_in_run, take
 from lightning_detmap.ops.sorting import sort_order
 
 
@@ -19,7 +19,7 @@ def extended_summary(matches: EpochMatches, device: torch.device) -> dict[str, A
     image = take(detections.image, ranking.order)
     # Sorting the ranking by image leaves each image's classes together, in falling confidence.
     by_image = sort_order(image)
-    groups = take(image * ranking.classes.shape[0] + owners(ranking.starts.diff()), by_image)
+    groups = take(image * ranking.classes.shape[0] + ranking.class_at, by_image)
     turn = torch.empty_like(groups).scatter_(0, by_image, position_in_run(groups))
     confidences = take(detections.confidences, ranking.order).double()
     caps = matches.rules.caps or [2**62]
@@ -40,10 +40,11 @@ def _arrays(ranking: RankedDetections, confidences: Tensor) -> dict[str, Tensor]
     top.masked_fill_(ranking.starts.diff() == 0, 0)
     precision, recall, reached_at = [], [], []
     for area_range in range(ranking.bits.ranges):
-        curves = trace_curves(ranking, area_range)
+        traced = trace_curves(ranking, range(area_range, area_range + 1))
+        curves = traced.curves
         precision.append(precision_on_grid(curves, rules).mT)
         recall.append(curves.recall())
-        sampled = curves.sample(curves.at_points(take(confidences, ranking.matched)), grid)
+        sampled = curves.sample(traced.at_points(take(confidences, ranking.matched)), grid)
         reached_at.append(torch.where(grid == 0, top[:, None], sampled).mT)
     arrays = {"precision": precision, "recall": recall, "scores": reached_at}
     undefined = ranking.targets.T == 0

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from lightning_detmap.analysis.average_precision import class_quantities
-from lightning_detmap.analysis.curves import Curves, trace_curves
+from lightning_detmap.analysis.curves import TracedMatches, trace_curves
 from lightning_detmap.analysis.ranking import RankedDetections, rank_detections
 from lightning_detmap.analysis.sweep import ConfidenceSweep, operating_confidence, sweep_detections
 from lightning_detmap.rules.protocols import EvalProtocol
@@ -30,14 +30,22 @@ class ModeMatches:
     def ranking(self) -> RankedDetections:
         return rank_detections(self.records, self.settings, self.mode)
 
+    @property
+    def index(self) -> int:
+        """Its column in the detections' ranges."""
+        return self.settings.modes.index(self.mode)
+
+    def traced(self, ranges: range) -> TracedMatches:
+        """Only the curves over all areas are kept, as several analyses need them."""
+        return self._over_all_areas if ranges == range(1) else trace_curves(self.ranking, ranges)
+
     @cached_property
-    def curves(self) -> Curves:
-        """Over all areas."""
-        return trace_curves(self.ranking, 0)
+    def _over_all_areas(self) -> TracedMatches:
+        return trace_curves(self.ranking, range(1))
 
     @cached_property
     def quantities(self) -> dict[str, np.ndarray]:
-        return class_quantities(self.ranking, self.curves)
+        return class_quantities(self.ranking, self.traced)
 
     @cached_property
     def sweep(self) -> ConfidenceSweep:

@@ -1,12 +1,13 @@
 """All detections in the order that a precision-recall curve visits them."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from lightning_detmap.matching.threshold_bits import ThresholdBits, threshold_bits
-from lightning_detmap.ops.indexing import nonzero, offsets, positions, small_codes, take
+from lightning_detmap.ops.indexing import nonzero, offsets, owners, positions, small_codes, take
 from lightning_detmap.ops.sorting import falling_keys, sort_order
 from lightning_detmap.rules.settings import MatchMode, Settings
 from lightning_detmap.state.records import MatchRecords
@@ -32,6 +33,11 @@ class RankedDetections:
     target_ranges: Tensor  # (m,)
     targets: Tensor  # (ranges, classes) counted targets
 
+    @cached_property
+    def class_at(self) -> Tensor:
+        """(n,) each place's index into `classes`."""
+        return owners(self.starts.diff(), self.order.shape[0])
+
     def within_cap(self, allowed: Tensor) -> "RankedDetections":
         """As if only the places with `allowed` (n,) held a detection."""
         kept = take(allowed, self.matched)[:, None]
@@ -48,7 +54,7 @@ def rank_detections(records: MatchRecords, settings: Settings, mode: MatchMode) 
     classes = nonzero(seen)
     order = sort_order(codes[0], *falling_keys(detections.confidences))
 
-    matched_rows = take(offsets(detections.counts), matches.image) + matches.position
+    matched_rows = detections.rows(matches.image, matches.position)
     match_number = torch.zeros_like(order, dtype=torch.int32)
     match_number.scatter_(0, matched_rows, positions(matched_rows).int() + 1)
     match_number = take(match_number, order)

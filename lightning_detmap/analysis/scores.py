@@ -39,6 +39,6 @@ def recall_per_class(matches: EpochMatches) -> np.ndarray:
 
 def pr_curves(matches: EpochMatches) -> np.ndarray:
     """(classes, thresholds, recall thresholds) precision."""
-    curves = matches.by_class.curves
+    curves = matches.by_class.traced(range(1)).curves
     precision = precision_on_grid(curves, matches.rules)
     return to_numpy(precision.masked_fill_(curves.targets[:, None] == 0, torch.nan).transpose(0, 1))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +44,11 @@ class ConfidenceSweep:
     starts: Tensor  # (classes + 1,)
     targets: Tensor  # (classes,)
 
+    @cached_property
+    def class_at(self) -> Tensor:
+        """(n,) each one's index among the classes."""
+        return owners(self.starts.diff(), self.rows.shape[0])
+
     def counts(self, thresholds: Tensor) -> tuple[Tensor, Tensor]:
         """(classes, thresholds): detections that reach it, and the true positives among them."""
         kept = self._kept(thresholds)
@@ -79,15 +85,23 @@ class ConfidenceSweep:
             return math.nan
         # In fixed point, the running sum is exact, and the same on every device.
         f1 = (self._running_f1() * 2.0 ** (62 - self.targets.shape[0].bit_length())).long()
-        gain = f1 - f1.roll(1) * ~starts_run(self._classes())
+        gain = f1 - f1.roll(1) * ~starts_run(self.class_at)
         order = sort_order(*falling_keys(self.confidences))
         confidences = take(self.confidences, order)
         total = take(gain, order).cumsum_(0) * starts_run(confidences).roll(-1)
         return float(confidences[total.argmax()])
 
+    def pooled_curve(self, places: slice = slice(None)) -> tuple[Tensor, Tensor, Tensor]:
+        """For each distinct confidence, falling: itself, and the kept and true detections."""
+        order = sort_order(*falling_keys(self.confidences[places]))
+        confidences = take(self.confidences[places], order)
+        last = nonzero(starts_run(confidences).roll(-1))
+        true = take(self.is_true[places], order).cumsum(0)
+        return take(confidences, last), last + 1, take(true, last)
+
     def best_class_thresholds(self) -> tuple[Tensor, Tensor]:
         """(classes,): the highest confidence at which each class's F1 peaks, and that F1."""
-        classes = self._classes()
+        classes = self.class_at
         f1 = self._running_f1() * (starts_run(self.confidences) | starts_run(classes)).roll(-1)
         best = f1.new_zeros(self.targets.shape).scatter_reduce_(0, classes, f1, "amax")
         peaks = nonzero((f1 == take(best, classes)) & (f1 > 0))
@@ -99,11 +113,8 @@ class ConfidenceSweep:
             self.targets > 0, torch.nan
         )
 
-    def _classes(self) -> Tensor:
-        return owners(self.starts.diff())
-
     def _running_f1(self) -> Tensor:
-        classes, true_before = self._classes(), offsets(self.is_true)
+        classes, true_before = self.class_at, offsets(self.is_true)
         true = true_before[1:] - take(take(true_before, self.starts), classes)
         return (
             2
@@ -115,7 +126,7 @@ class ConfidenceSweep:
         """`thresholds` rise."""
         levels = thresholds.shape[0] + 1
         level = torch.bucketize(self.confidences.to(thresholds.dtype), thresholds, right=True)
-        cells = level.add_(self._classes(), alpha=levels)
+        cells = level.add_(self.class_at, alpha=levels)
         below = torch.bincount(cells, minlength=self.targets.shape[0] * levels).view(-1, levels)
         return self.starts.diff()[:, None] - below.cumsum(1)[:, :-1]
 

@@ -1,26 +1,32 @@
-"""The images with the most mistakes at the operating point."""
+"""The images that cost the most fitness."""
 
+import numpy as np
 import torch
 
+from lightning_detmap.analysis.influence import influence
 from lightning_detmap.analysis.matches import EpochMatches
-from lightning_detmap.ops.indexing import nonzero, positions, take
-from lightning_detmap.ops.sorting import sort_order
+from lightning_detmap.ops.devices import to_numpy
+from lightning_detmap.ops.indexing import nonzero, sum_by, take
 from lightning_detmap.results import ImageErrors
 
 _LISTED = 20
+_ROUNDING = 1e-12
 
 
-def worst_images(matches: EpochMatches) -> list[ImageErrors]:
+def worst_images(matches: EpochMatches, influences: np.ndarray) -> list[ImageErrors]:
+    """Where fitness has no `influences`, by what they cost in mAP, and then by their mistakes."""
     records, sweep = matches.records, matches.headline.sweep
-    images = records.images
-    kept = nonzero(sweep.confidences >= matches.confidence)
+    if np.isnan(influences).any():
+        influences = influence(matches, {"map": 1})
+    images, kept = len(influences), nonzero(sweep.confidences >= matches.confidence)
     image = take(records.detections.image, take(sweep.rows, kept))
-    true = torch.zeros_like(images.ids).scatter_add_(0, image, take(sweep.is_true, kept).long())
-    false_positives = torch.bincount(image, minlength=true.shape[0]) - true
-    counted = matches.headline.ranking.target_ranges & 1
-    misses = (-true).scatter_add_(0, records.targets.image, counted)
-    mistakes = false_positives + misses
-    worst = sort_order(-mistakes)[: min(_LISTED, int(mistakes.count_nonzero()))]
-    rows = take(torch.stack([positions(true), false_positives, misses], dim=1), worst)
-    ids = records.sample_ids()
-    return [ImageErrors(ids[image], *counts) for image, *counts in rows.tolist()]
+    true = sum_by(image, images, take(sweep.is_true, kept).long())
+    targets = sum_by(records.targets.image, images, matches.headline.ranking.target_ranges & 1)
+    false_positives, misses = to_numpy(torch.stack([sum_by(image, images), targets]) - true)
+    costs, mistakes = np.nan_to_num(0 - influences), false_positives + misses
+    ranked = np.lexsort((-mistakes, -costs))
+    worst, ids = ranked[((costs > _ROUNDING) | (mistakes > 0))[ranked]], records.sample_ids()
+    return [
+        ImageErrors(ids[i], int(false_positives[i]), int(misses[i]), float(costs[i]))
+        for i in worst[:_LISTED]
+    ]

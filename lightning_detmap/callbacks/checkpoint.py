@@ -28,6 +28,7 @@ class MeanAPCallback(MeanAPMonitor, internals.ModelCheckpoint):
         extract: `(outputs, batch) -> (preds, targets)`, for a step that returns something else.
         figures_every: Draw at every this many validations, and at each test. 0 never draws.
         confusion_matrix: Whether to compute one.
+        error_analysis: Whether to find error types and likely label mistakes.
         predict: `(module, batch) -> preds`, for a step that computes only a loss.
         read_from: Which of the module's own mAP metrics to read, if several get different input.
         prefix: Goes before each logged key. Several callbacks in one Trainer each need their own.
@@ -55,6 +56,7 @@ class MeanAPCallback(MeanAPMonitor, internals.ModelCheckpoint):
         figures_every: int = 1,
         confusion_matrix: bool = True,
         *,
+        error_analysis: bool = True,
         predict: Callable[[Any, Any], Any] | None = None,
         read_from: str | Sequence[str] = (),
         prefix: str = "",
@@ -74,6 +76,7 @@ class MeanAPCallback(MeanAPMonitor, internals.ModelCheckpoint):
             extract,
             figures_every,
             confusion_matrix,
+            error_analysis=error_analysis,
             predict=predict,
             read_from=read_from,
             prefix=prefix,

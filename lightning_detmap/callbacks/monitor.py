@@ -33,6 +33,7 @@ class MeanAPMonitor(internals.Callback):
         extract: `(outputs, batch) -> (preds, targets)`, for a step that returns something else.
         figures_every: Draw at every this many validations, and at each test. 0 never draws.
         confusion_matrix: Whether to compute one.
+        error_analysis: Whether to find error types and likely label mistakes.
         predict: `(module, batch) -> preds`, for a step that computes only a loss.
         read_from: Which of the module's own mAP metrics to read, if several get different input.
         prefix: Goes before each logged key. Several callbacks in one Trainer each need their own.
@@ -54,6 +55,7 @@ class MeanAPMonitor(internals.Callback):
         figures_every: int = 1,
         confusion_matrix: bool = True,
         *,
+        error_analysis: bool = True,
         predict: Callable[[Any, Any], Any] | None = None,
         read_from: str | Sequence[str] = (),
         prefix: str = "",
@@ -67,7 +69,9 @@ class MeanAPMonitor(internals.Callback):
         sources = Sources(
             extract, predict, [read_from] if isinstance(read_from, str) else read_from
         )
-        self._scorer = Scorer(metric, sources, prefix, confusion_matrix, save_predictions)
+        self._scorer = Scorer(
+            metric, sources, prefix, confusion_matrix, error_analysis, save_predictions
+        )
         self.metric = self._scorer.metric
         self._search = BestSearch()
         self._output = Output(prefix, figures_every, print_table)
@@ -137,7 +141,7 @@ class MeanAPMonitor(internals.Callback):
     @contextmanager
     def _around_evaluation(self, trainer: Trainer, loop: EvaluationLoop) -> Iterator[None]:
         self._search.begin_evaluation(trainer)
-        self._epoch = self._scorer.new_epoch(trainer, loop, self._output.begin_epoch(trainer))
+        self._epoch = self._scorer.new_epoch(trainer, loop, self._output.begin_epoch(trainer, loop))
         try:
             note_weights = partial(self._note_weights, trainer)
             with internals.before_each_step(trainer, note_weights), self._epoch.reading():

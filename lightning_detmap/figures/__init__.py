@@ -2,5 +2,6 @@
 
 from lightning_detmap.figures.classes import ap_per_class, confusion_matrix
 from lightning_detmap.figures.curves import f1_curve, pr_curve
+from lightning_detmap.figures.error_types import errors
 
-__all__ = ["ap_per_class", "confusion_matrix", "f1_curve", "pr_curve"]
+__all__ = ["ap_per_class", "confusion_matrix", "errors", "f1_curve", "pr_curve"]

@@ -18,7 +18,7 @@ from lightning_detmap.figures.canvas import (
     inches,
     short_names,
 )
-from lightning_detmap.figures.data import Plottable
+from lightning_detmap.figures.data import Plottable, well_represented
 
 _NAMED = 10
 _MOST_LINES = 200
@@ -78,12 +78,15 @@ def _draw_classes(axes: Axes, report: Plottable, names: list[str]) -> None:
     recall, half = report.recall_thresholds, _NAMED // 2
     label = f"{ap[ranked].mean():.3f}  mean"
     axes.plot(recall, curves[ranked].mean(0), color="black", lw=3.5, zorder=3, label=label)
-    named = ranked if len(ranked) <= _NAMED else np.r_[ranked[:half], ranked[-half:]]
+    named = ranked[np.isin(ranked, well_represented(report.instances, _NAMED))]
+    named = named if len(named) <= _NAMED else np.r_[named[:half], named[-half:]]
     for place, (index, colour) in enumerate(
         zip(named, _BEST_COLOURS + _WORST_COLOURS, strict=False)
     ):
         if place == half and len(ranked) > _NAMED:
-            _draw_faint(axes, recall, curves[ranked[half:-half]], f"{len(ranked) - _NAMED} others")
+            _draw_faint(
+                axes, recall, curves[np.setdiff1d(ranked, named)], f"{len(ranked) - _NAMED} others"
+            )
         # The number comes first, as legends drop a label that starts with an underscore.
         axes.plot(
             recall, curves[index], color=colour, lw=1.5, label=f"{ap[index]:.3f}  {names[index]}"

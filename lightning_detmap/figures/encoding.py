@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
-_JPEG_BYTES = 170_000
+_JPEG_BYTES = 105_000
 
 
 class EncodedFigure(NamedTuple):
@@ -19,7 +19,7 @@ def encode(image: Image.Image, has_photographs: bool = False) -> EncodedFigure:
         png = _saved(image.quantize(96, method=Image.Quantize.FASTOCTREE), "png")
         return EncodedFigure(image.size, png, png)
     png = _saved(image, "png", compress_level=1)
-    for quality in (75, 60, 45, 30):
+    for quality in (70, 50, 35, 20):
         # Without subsampling, thin coloured outlines stay sharp.
         jpeg = _saved(image, "jpeg", quality=quality, subsampling=0, optimize=True)
         if len(jpeg) <= _JPEG_BYTES:

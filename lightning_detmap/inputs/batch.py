@@ -28,6 +28,7 @@ class Batch:
     detections: Objects
     targets: Objects
     ids: list[SampleId | None]  # per image
+    subsets: list[list[str] | None]  # per image
     cost: int  # of matching it, in boxes
 
     @property
@@ -42,6 +43,7 @@ def join_batches(
         join_objects([batch.detections for batch in batches], fields["preds"], device),
         join_objects([batch.targets for batch in batches], fields["target"], device),
         list(chain.from_iterable(batch.ids for batch in batches)),
+        list(chain.from_iterable(batch.subsets for batch in batches)),
         sum(batch.cost for batch in batches),
     )
 

@@ -15,6 +15,7 @@ from lightning_detmap.inputs.containers import per_image
 from lightning_detmap.inputs.fields import LABELS, Annotations, Field, Side, has_fractions, widen
 from lightning_detmap.inputs.mending import FieldReader
 from lightning_detmap.inputs.sample_ids import SampleIds, read_ids
+from lightning_detmap.inputs.subsets import Subsets, read_subsets
 from lightning_detmap.rules.settings import Settings
 
 _PLAIN = {Tensor}
@@ -25,7 +26,11 @@ _keys: Any = dict.keys  # raises for an image that is no dict
 
 
 def read_batch(
-    preds: Annotations, target: Annotations, ids: SampleIds | None, settings: Settings
+    preds: Annotations,
+    target: Annotations,
+    settings: Settings,
+    ids: SampleIds | None = None,
+    subsets: Subsets | None = None,
 ) -> Batch:
     of_preds, of_target = settings.fields["preds"], settings.fields["target"]
     if type(preds) is not list or type(target) is not list:
@@ -46,7 +51,9 @@ def read_batch(
             )
             detections.columns[field.key], targets.columns[field.key] = packed
             cost += sum(part.cost for parts in packed for part in parts)
-    return Batch(detections, targets, read_ids(ids, len(preds)), cost)
+    return Batch(
+        detections, targets, read_ids(ids, len(preds)), read_subsets(subsets, len(preds)), cost
+    )
 
 
 def read_side(images: Annotations, side: Side, settings: Settings) -> Objects:

@@ -44,10 +44,12 @@ class _Candidates(NamedTuple):
 
 
 def passing_pairs(grouped: GroupedDetections) -> Iterator[Pairs]:
-    """The pairs that pass the lowest threshold, in slices of bounded size.
+    """The `similar_pairs`, with each detection's best target first."""
+    return (in_order_of_choice(pairs, grouped.rules) for pairs in similar_pairs(grouped))
 
-    They come by detection, and each detection's best target first.
-    """
+
+def similar_pairs(grouped: GroupedDetections) -> Iterator[Pairs]:
+    """Those that pass the lowest threshold, by detection, in slices of bounded size."""
     rules = grouped.rules
     lowest = min(*rules.iou_thresholds, rules.highest_threshold)
     parts: list[Pairs] = []
@@ -61,10 +63,10 @@ def passing_pairs(grouped: GroupedDetections) -> Iterator[Pairs]:
         parts.append(Pairs(detection, target, similarity).select(nonzero(passing)))
         # Few pairs pass, and matching has a high cost per call.
         if len(parts) == _PARTS_AT_ONCE or sum(len(one.target) for one in parts) >= _PAIRS_AT_ONCE:
-            yield _in_order_of_choice(parts, rules)
+            yield _joined(parts)
             parts = []
     if parts:
-        yield _in_order_of_choice(parts, rules)
+        yield _joined(parts)
 
 
 def candidate_pairs(
@@ -125,8 +127,12 @@ def _strips(groups: Groups, window: Window, crowds: Tensor | None) -> _Candidate
     return _Candidates(sort_order(keys), first, take(before, end) - first, per_detection)
 
 
-def _in_order_of_choice(parts: list[Pairs], rules: EvalProtocol) -> Pairs:
-    pairs = Pairs(*map(torch.cat, zip(*parts, strict=True)))
+def _joined(parts: list[Pairs]) -> Pairs:
+    return parts[0] if len(parts) == 1 else Pairs(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def in_order_of_choice(pairs: Pairs, rules: EvalProtocol) -> Pairs:
+    """It reorders each detection's `pairs` in place."""
     # Most detections have one pair, so only the others are sorted.
     starts = starts_run(pairs.detection)
     several = nonzero(~(starts & starts.roll(-1)))

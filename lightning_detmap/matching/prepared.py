@@ -1,7 +1,7 @@
 """A batch made ready for matching: its shapes measured, and its padding dropped."""
 
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from lightning_detmap.geometry.base import Shapes
 from lightning_detmap.inputs.batch import Batch, Objects
 from lightning_detmap.inputs.fields import AREA, SCORES, Field, Side
 from lightning_detmap.matching.threshold_bits import area_ranges
-from lightning_detmap.ops.indexing import extremes, nonzero, owners, take
+from lightning_detmap.ops.indexing import extremes, nonzero, offsets, owners, sum_by, take
 from lightning_detmap.rules.settings import Settings
 
 
@@ -29,7 +29,7 @@ class PreparedObjects:
     def of(cls, objects: Objects, side: Side, settings: Settings) -> "PreparedObjects":
         counts = torch.tensor(objects.counts, dtype=torch.int64, device=objects.labels.device)
         shapes = {kind: one.shapes(objects, side) for kind, one in settings.geometries.items()}
-        prepared = cls(counts, owners(counts), objects.labels, shapes, objects)
+        prepared = cls(counts, owners(counts, sum(objects.counts)), objects.labels, shapes, objects)
         return prepared._without_padding() if extremes(objects.labels)[0] < 0 else prepared
 
     def column(self, key: str | None) -> Tensor | None:
@@ -46,7 +46,17 @@ class PreparedObjects:
 
     def per_image(self, rows: Tensor) -> Tensor:
         """(images,) how many of these rows each image has."""
-        return torch.bincount(take(self.image, rows), minlength=self.counts.shape[0])
+        return sum_by(take(self.image, rows), self.counts.shape[0])
+
+    def position(self, rows: Tensor) -> Tensor:
+        """int32: where each of these rows is within its image."""
+        return (rows - take(offsets(self.counts), take(self.image, rows))).int()
+
+    @cached_property
+    def stored_labels(self) -> Tensor:
+        """In 32 bits, if they fit."""
+        low, high = extremes(self.labels)
+        return self.labels.int() if low >= -(2**31) and high < 2**31 else self.labels
 
     def _without_padding(self) -> "PreparedObjects":
         """Rows with a negative label and no extent only fill a tensor to a fixed length."""
@@ -68,6 +78,7 @@ class PreparedBatch:
         flags = self.targets.column(settings.protocol.flag_key)
         # (m,) bool: crowds or difficult targets, which absorb any number of detections
         self.flagged = flags.bool() if flags is not None and flags.count_nonzero() else None
+        self.absorbing = self.flagged
         # By IoU type, (m,): a bit for each area range in which the target counts
         self.target_ranges = {kind: self._target_ranges(kind) for kind in settings.iou_types}
 

@@ -26,6 +26,7 @@ class ThresholdBits:
         self._passed = self._pack(order.argsort() < levels[:, None, None]).T.contiguous()
         self._of_range = self._pack(torch.eye(self.ranges, device=device).bool()[..., None])
         self.words = self._passed.shape[0]
+        self._range_bit = torch.arange(self.ranges, dtype=torch.uint8, device=device)[:, None]
         self._cell_of, self._bit_of = levels[:-1] // 16, (levels[:-1, None] % 16).short()
 
     def _pack(self, flags: Tensor) -> Tensor:
@@ -45,11 +46,20 @@ class ThresholdBits:
         bits = [row[:, None] * (ranges >> i & 1) for i, row in enumerate(self._of_range)]
         return sum(bits[1:], bits[0])
 
-    def cells_of(self, words: Tensor, area_range: int) -> Tensor:
-        """(n, words) -> (n, cells) int16."""
-        first = area_range * self.cells
+    def are_inside(self, ranges: Tensor, wanted: range) -> Tensor:
+        """(wanted, n) 0 or 1, from the (n,) that `area_ranges` gave."""
+        return (ranges >> self._range_bit[wanted.start : wanted.stop]).bitwise_and_(1)
+
+    def cells_of(self, words: Tensor, ranges: range) -> Tensor:
+        """(n, words) -> (ranges * n, cells) int16."""
         cells = words.flatten().view(torch.int16).view(-1, 4 * self.words)
-        return cells[:, first : first + self.cells].contiguous()
+        wanted = cells[:, ranges.start * self.cells : ranges.stop * self.cells]
+        return (
+            wanted.unflatten(1, (len(ranges), self.cells))
+            .transpose(0, 1)
+            .flatten(0, 1)
+            .contiguous()
+        )
 
     def unpack(self, cells: Tensor) -> Tensor:
         """(n, cells) -> (thresholds, n) int16, 0 or 1."""

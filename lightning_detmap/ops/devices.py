@@ -1,6 +1,6 @@
 """Where the arithmetic runs, and how its results reach the host."""
 
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 import torch
@@ -17,6 +17,12 @@ def working_device(device: torch.device) -> torch.device:
     except (TypeError, RuntimeError):
         return torch.device("cpu")
     return device
+
+
+@lru_cache(maxsize=64)
+def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """In float64, and sent to the device only once. Don't change it."""
+    return torch.tensor(values, dtype=torch.float64, device=device)
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:

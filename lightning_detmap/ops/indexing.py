@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_BLOCK = 1024
+
 
 def nonzero(flags: Tensor) -> Tensor:
     """Flat indices of the true elements."""
@@ -47,9 +49,33 @@ def offsets(counts: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
     return sums.cumsum_(0)
 
 
-def owners(counts: Tensor) -> Tensor:
-    """[2, 0, 1] -> [0, 0, 2]"""
-    return torch.repeat_interleave(counts)
+def owners(counts: Tensor, total: int | None = None) -> Tensor:
+    """[2, 0, 1] -> [0, 0, 2]. Knowing their `total` spares a wait for the device."""
+    return torch.repeat_interleave(
+        counts, output_size=int(counts.sum()) if total is None else total
+    )
+
+
+def sum_by(index: Tensor, size: int, values: Tensor | None = None) -> Tensor:
+    """(size,): the sum of the integer `values` at each index, or else how often it occurs."""
+    if values is None:
+        values = index.new_ones(1, dtype=torch.int64).expand(index.shape)
+    return values.new_zeros(size).scatter_add_(0, index.long(), values)
+
+
+def running_argmax(values: Tensor) -> Tensor:
+    """For each element, the index of the last maximum up to it."""
+    count = values.shape[0]
+    if values.is_cpu or count <= _BLOCK:
+        return values.cummax(0).indices
+    # CUDA scans each row in a single block, so one long row would leave the device idle.
+    blocks = torch.nn.functional.pad(values, (0, -count % _BLOCK)).view(-1, _BLOCK)
+    best, index = blocks.cummax(1)
+    index += positions(blocks)[:, None] * _BLOCK
+    block = running_argmax(best[:-1, -1])
+    earlier_best, earlier = (take(one[:, -1], block)[:, None] for one in (best, index))
+    index[1:] = index[1:].where(best[1:] >= earlier_best, earlier)
+    return index.flatten()[:count]
 
 
 def expand_runs(first: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:

@@ -53,6 +53,7 @@ class EvalProtocol:
     tail_width: float | None = 0  # trapezoid: recall over which precision fades; None: all the rest
     operating_point: Literal["best", "smoothed", "fixed"] = "best"
     fixed_confidence: float = 0.1
+    cuts_confusion_as_yolo: bool = False  # above `YOLO_CONFIDENCE`, not at the operating point
 
     @property
     def cap(self) -> int | None:
@@ -67,6 +68,10 @@ class EvalProtocol:
     def operating_index(self) -> int:
         """The IoU threshold of precision, recall and F1: 0.5, or the nearest to it."""
         return int(np.abs(np.array(self.iou_thresholds) - 0.5).argmin())
+
+    @property
+    def operating_iou(self) -> float:
+        return self.iou_thresholds[self.operating_index]
 
 
 COCO = EvalProtocol()
@@ -88,6 +93,7 @@ _YOLO = replace(
     union_epsilon=1e-7,
     integration="trapezoid",
     operating_point="smoothed",
+    cuts_confusion_as_yolo=True,
 )
 _YOLOV5 = replace(_YOLO, name="yolov5", last_target_wins_ties=True, tail_width=None)
 _VOC = replace(_PLAIN, flag_key="difficult", extra_pixel=1)
@@ -110,16 +116,14 @@ PRESETS = {
     "voc12": replace(_VOC, name="voc12", integration="steps"),
 }
 
-CONFUSION_CONFIDENCE = 0.25
+YOLO_CONFIDENCE = 0.25  # also serves where there is no operating point
+CONFUSION_IOU = 0.45
+BACKGROUND_IOU = 0.1  # a false positive that overlaps no target by more is on the background
 
 
 def confusion_rules(protocol: EvalProtocol) -> EvalProtocol:
-    """The confusion matrix has its own matching, and keeps the protocol's flagged targets."""
+    """The confusion matrix has its own matching, on the protocol's similarities."""
+    thresholds = (CONFUSION_IOU,)
     return replace(
-        _PLAIN,
-        iou_thresholds=(0.45,),
-        strict=True,
-        next_best=True,
-        flag_key=protocol.flag_key,
-        flagged_are_crowds=protocol.flagged_are_crowds,
+        _PLAIN, iou_thresholds=thresholds, dtype=protocol.dtype, strict=True, next_best=True
     )

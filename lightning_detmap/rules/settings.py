@@ -1,5 +1,6 @@
 """Everything that decides what an evaluation matches and keeps."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -32,11 +33,14 @@ class Settings:
     average: Average = "macro"
     extended_summary: bool = False
     confusion_matrix: bool = False
+    error_analysis: bool | None = None  # None is off, and leaves the choice to a callback
 
     def __post_init__(self) -> None:
         check_choice("average", self.average, ("macro", "micro"))
         check_flag("extended_summary", self.extended_summary)
         check_flag("confusion_matrix", self.confusion_matrix)
+        if self.error_analysis is not None:
+            check_flag("error_analysis", self.error_analysis)
         if self.extended_summary and self.protocol.uncap_dense:
             raise ValueError("`extended_summary` has an array per cap: drop it, or `uncap_dense`")
         _ = self.geometries  # they check their own options
@@ -75,6 +79,13 @@ class Settings:
     def type_prefix(self, iou_type: str) -> str:
         """What the names of this type's results start with."""
         return f"{iou_type}_" if len(self.iou_types) > 1 else ""
+
+    def scoring_rule(self, fitness_weights: Mapping[str, float]) -> dict[str, Any]:
+        """What decides the scores, as plain data. Checkpoint records hold this."""
+        return self.describe() | {
+            "rec_thresholds": list(self.protocol.recall_thresholds),
+            "fitness_weights": dict(fitness_weights),
+        }
 
     def describe(self) -> dict[str, Any]:
         """What decides the matches, as plain data. Stored formats hold this."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +19,22 @@ from lightning_detmap.ops.indexing import (
 )
 
 T = TypeVar("T", bound="Table")
+
+# Keys of `MatchRecords.texts`
 TEXT_IDS = "text_ids"  # the sample ids that are strings
+SUBSETS = "subsets"
+ONLY_CONFIDENT = "only_confident"  # images whose confusions are known only above YOLO's threshold
+
+
+class ErrorType(IntEnum):
+    """Why a detection is a false positive."""
+
+    NONE = 0
+    CLASSIFICATION = 1
+    LOCALIZATION = 2
+    BOTH = 3
+    DUPLICATE = 4
+    BACKGROUND = 5
 
 
 @dataclass
@@ -30,7 +46,12 @@ class Table:
     @property
     def image(self) -> Tensor:
         """(rows,) each row's image."""
-        return owners(self.counts)
+        _, column, *_ = vars(self).values()
+        return owners(self.counts, column.shape[0])
+
+    def rows(self, image: Tensor, position: Tensor) -> Tensor:
+        """From images, and positions within them."""
+        return take(offsets(self.counts), image).add_(position)
 
     def select_images(self: T, images: Tensor) -> T:
         counts = take(self.counts, images)
@@ -74,11 +95,25 @@ class MatchTable(Table):
 
 @dataclass
 class ConfusionTable(Table):
-    """The confident detections, matched without regard to class."""
+    """The detections that took a target when matched without regard to class."""
 
-    predicted: Tensor  # (confident,) labels
-    is_paired: Tensor  # bool: it took a target
-    actual: Tensor  # that target's label
+    position: Tensor  # (matches,) among its image's detections
+    is_paired: Tensor  # bool: the target counts
+    actual: Tensor  # its label, if it does
+
+
+@dataclass
+class DetectionErrorTable(Table):
+    types: Tensor  # (n,) uint8: an `ErrorType`
+
+
+@dataclass
+class TargetErrorTable(Table):
+    """Detections are given by their position in the image, with -1 for none."""
+
+    is_missed: Tensor  # (m,) bool: unmatched, and no error aims at it
+    won_by: Tensor  # the error that would take it, once fixed
+    doubted_by: Tensor  # the detection that fits it, and is surer of another class than any of its
 
 
 @dataclass
@@ -93,6 +128,8 @@ class MatchRecords:
     targets: TargetTable
     matches: dict[str, MatchTable]  # by mode
     confusions: dict[str, ConfusionTable]  # by IoU type, if asked for
+    detection_errors: dict[str, DetectionErrorTable]  # by IoU type, if asked for
+    target_errors: dict[str, TargetErrorTable]
     similarities: dict[str, SimilarityTable]  # by mode, if asked for
     texts: dict[str, list[Any]]  # by name, plain data for each image. Absent if all are None.
 

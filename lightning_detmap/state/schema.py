@@ -35,7 +35,11 @@ SCHEMA = {
     "matches": TableSchema(
         tables.MatchTable, ("position", "turn", "true_positives", "ignored"), True
     ),
-    "confusions": TableSchema(tables.ConfusionTable, ("predicted", "is_paired", "actual"), True),
+    "confusions": TableSchema(tables.ConfusionTable, ("position", "is_paired", "actual"), True),
+    "detection_errors": TableSchema(tables.DetectionErrorTable, ("types",), True),
+    "target_errors": TableSchema(
+        tables.TargetErrorTable, ("is_missed", "won_by", "doubted_by"), True
+    ),
     "similarities": TableSchema(tables.SimilarityTable, ("values",), True),
 }
 
@@ -108,4 +112,5 @@ def _described(settings: Settings) -> dict[str, Any]:
     return settings.describe() | {
         "extended_summary": bool(settings.extended_summary),
         "confusion_matrix": bool(settings.confusion_matrix),
+        "error_analysis": bool(settings.error_analysis),
     }

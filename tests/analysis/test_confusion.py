@@ -6,11 +6,23 @@ from tests.scenes import fed, pred, random_images, target
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_confusion_matrix(seed, device):
+@pytest.mark.parametrize("protocol", ["coco", "ultralytics"])
+def test_confusion_matrix(protocol, seed, device):
     preds, targets = random_images(seed, labels=(2, 10**12, 4), most=4 + 6 * seed, flags=False)
-    report = fed(preds, targets, device=device, confusion_matrix=True).report()
+    report = fed(
+        preds,
+        targets,
+        device=device,
+        protocol=protocol,
+        confusion_matrix=True,
+        error_analysis=seed % 2 == 0,
+    ).report()
     cells = report.to_dict()["confusion_matrix"]
-    expected = oracles.confusion(preds, targets)
+    cut = {
+        "coco": lambda score: score >= report.confidence,
+        "ultralytics": lambda score: score > 0.25,
+    }
+    expected = oracles.confusion(preds, targets, cut[protocol])
     assert {(cell["actual"], cell["predicted"]): cell["count"] for cell in cells} == expected
     assert report.confusion_matrix.dense().sum(1)[:-1].tolist() == report.instances.tolist()
 

@@ -64,5 +64,5 @@ def test_a_fit_with_figures_and_a_resume(device, tmp_path, recwarn):
     expected = mean_ap(*IMAGES, iou_type=BOTH).map
     assert read_record(second.best_model_path)["scores"]["bbox_map"] == pytest.approx(expected)
     logged = events(trainer.log_dir)
-    assert [len(logged.Images(tag)) for tag in logged.Tags()["images"]] == [2] * 10
+    assert sorted(len(logged.Images(tag)) for tag in logged.Tags()["images"]) == [1] * 2 + [2] * 12
     assert not [w for w in recwarn if "Could not" in str(w.message)]

@@ -28,7 +28,7 @@ from tests.training import (
 )
 
 IMAGES = random_images(0, images=22)
-EXPECTED = mean_ap(*IMAGES)
+EXPECTED = mean_ap(*IMAGES, error_analysis=True)
 
 
 def monitor(**options):

@@ -13,6 +13,8 @@ import pytorch_lightning as pl
 import torch
 from PIL import Image
 from pytorch_lightning.loggers import CSVLogger, WandbLogger
+from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
+from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from benchmarks.workloads import generated
@@ -102,7 +104,7 @@ def test_the_trainer_can_still_be_pickled(tmp_path):
 
 
 def test_workers_that_are_spawned(tmp_path):
-    callback = MeanAPMonitor(figures_every=0, confusion_matrix=False)
+    callback = MeanAPMonitor(figures_every=0, confusion_matrix=False, error_analysis=False)
     data = loader(*IMAGES, shuffle=True, num_workers=1, multiprocessing_context="forkserver")
     make_trainer(tmp_path, callback).validate(Replay(), data, verbose=False)
     assert callback.report.to_dict() == mean_ap(*IMAGES).to_dict()
@@ -131,7 +133,7 @@ def test_the_last_figures_arrive_before_the_user_closes_wandb(tmp_path, offline_
     logger = WandbLogger(save_dir=tmp_path, offline=True)
     folder = logger.experiment.dir
     fit(tmp_path, Closes(), MeanAPCallback(), logger=logger, max_epochs=1)
-    assert len(os.listdir(f"{folder}/media/images/val")) == 4
+    assert len(os.listdir(f"{folder}/media/images/val")) == 5
 
 
 def test_a_name_that_the_system_cannot_encode(tmp_path, monkeypatch):
@@ -175,8 +177,11 @@ def test_an_epoch_adds_under_half_a_megabyte_of_events(data, tmp_path):
     photographs = [np.asarray(Image.open(path).convert("RGB").resize((640, 480))) for path in paths]
     work = generated(1000, 80, 100, seed=0)
     names = [f"class number {i}" for i in range(80)]
-    trainer = make_trainer(tmp_path, MeanAPCallback(class_names=names), max_epochs=1)
+    trainer = make_trainer(tmp_path, MeanAPCallback(class_names=names), max_epochs=2)
     trainer.fit(Shows(), train_loader(), loader(work.preds, work.targets, 8))
-    assert len(events(trainer.log_dir).Tags()["images"]) == 5
+    assert len(events(trainer.log_dir).Tags()["images"]) == 7
     [file] = tmp_path.rglob("events.*")
-    assert file.stat().st_size < 500_000
+    sizes = [
+        len(one) for one in RawEventFileLoader(str(file)).Load() if Event.FromString(one).step > 1
+    ]
+    assert 200_000 < sum(sizes) < 500_000

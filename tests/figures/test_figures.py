@@ -48,7 +48,7 @@ def validate(folder, model=None, **options):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("draw", DRAWINGS)
 def test_names_stay_text_under_any_settings(draw):
-    report = mean_ap(*IMAGES, class_names=NAMES, confusion_matrix=True)
+    report = mean_ap(*IMAGES, class_names=NAMES, confusion_matrix=True, error_analysis=True)
     plain = np.asarray(render(draw(report)))
     with matplotlib.rc_context({"text.usetex": True, "font.size": 40, "axes.facecolor": "red"}):
         before = matplotlib.rcParams.copy()
@@ -65,7 +65,7 @@ def test_names_stay_text_under_any_settings(draw):
 @pytest.mark.parametrize("classes", [1, 80, 1203])
 def test_any_number_of_classes_fits(classes):
     work = generated(300, classes, 30, seed=0)
-    report = mean_ap(work.preds, work.targets, confusion_matrix=True)
+    report = mean_ap(work.preds, work.targets, confusion_matrix=True, error_analysis=True)
     for draw in DRAWINGS:
         figure = draw(report)
         assert max(render(figure).size) < 1500
@@ -78,7 +78,11 @@ def test_any_number_of_classes_fits(classes):
 @pytest.mark.parametrize("images", [([], []), ([pred([], [])], [target([[0, 0, 5, 5]])])])
 @pytest.mark.parametrize("draw", DRAWINGS)
 def test_empty_reports_can_be_drawn(draw, images):
-    assert draw(mean_ap(*images, confusion_matrix=True))._repr_png_().startswith(b"\x89PNG")
+    assert (
+        draw(mean_ap(*images, confusion_matrix=True, error_analysis=True))
+        ._repr_png_()
+        .startswith(b"\x89PNG")
+    )
 
 
 def test_the_curves_are_drawn_where_the_numbers_say():
@@ -152,9 +156,9 @@ def test_the_gallery_keeps_and_marks_the_first_images(images, iou_type):
     boxes = [[0, 0, 30, 20], [40, 0, 60, 20], [0, 20, 30, 40], [30, 20, 60, 40]]
     found = add_masks([pred([boxes[i] for i in (0, 1, 2, 3)], [0.9, 0.8, 0.1, 0.9])])
     truth = add_masks([target([boxes[i] for i in (0, 2, 3)], iscrowd=[0, 0, 1])])
-    gallery, step = Gallery(), StepOutput(found * 6, truth * 6, [9, 2, 7, 0, 1, 3], images)
+    gallery, step = Gallery(True, []), StepOutput(found * 6, truth * 6, [9, 2, 7, 0, 1, 3], images)
     gallery.offer(step, None, MeanAP(iou_type=iou_type).settings)
-    drawn = gallery.drawn(iou_type, confidence=0.5)
+    drawn = gallery.drawn(iou_type, confidence=0.5)["images"]
     assert [image.title for image in drawn] == [f"Image {i}" for i in range(4)]
     _, pixels, objects = drawn[0]
     np.testing.assert_allclose(pixels[0, [0, 240, -1], 1], [0, 128, 255], atol=4)
@@ -189,14 +193,16 @@ def started(processes, popen=subprocess.Popen):
 
 
 def test_figures_are_freed():
-    report = mean_ap(*IMAGES, confusion_matrix=True)
+    report = mean_ap(*IMAGES, confusion_matrix=True, error_analysis=True)
     references = [weakref.ref(draw(report)) for draw in DRAWINGS]
     gc.collect()
     assert not any(reference() for reference in references)
 
 
 def test_the_drawing_process_draws_without_torch():
-    job = partial(figures.pr_curve, PlotData.of(mean_ap(*IMAGES, confusion_matrix=True)))
+    job = partial(
+        figures.pr_curve, PlotData.of(mean_ap(*IMAGES, confusion_matrix=True, error_analysis=True))
+    )
     code = "import sys, pickle, lightning_detmap.figures.worker, lightning_detmap.figures.images;"
     code += "pickle.load(sys.stdin.buffer)(); exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], input=pickle.dumps(job)).returncode == 0

@@ -20,7 +20,7 @@ BOX = [0, 0, 10, 10]
 
 
 def everything(preds, targets, **options):
-    metric = MeanAP(confusion_matrix=True, **options)
+    metric = MeanAP(confusion_matrix=True, error_analysis=True, **options)
     for start in range(0, len(preds), 3):
         metric.update(preds[start : start + 3], targets[start : start + 3])
     return metric.report().to_dict()
@@ -278,7 +278,10 @@ def test_nothing_to_score(protocol, iou_type, device):
 
 def test_repeated_ids_count_once_and_order_ties():
     preds, targets = random_images(8, images=12)
-    expected, metric = everything(preds, targets), MeanAP(confusion_matrix=True)
+    expected, metric = (
+        everything(preds, targets),
+        MeanAP(confusion_matrix=True, error_analysis=True),
+    )
     for ids, form in [
         ([7, 3, 11, 3], list),
         ([0, 1, 2, 7], np.array),

@@ -3,12 +3,10 @@
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
-import torch
 
 from lightning_detmap import MeanAP
-from tests.scenes import assert_close, fed, pred, target
+from tests.scenes import assert_close, fed, pred, recorded, target
 
 SCENES = json.loads((Path(__file__).parents[1] / "scenes.json").read_text())
 
@@ -33,16 +31,7 @@ def test_scenes(scene, device):
 
 @pytest.mark.parametrize("name", ["voc2007-yolov2", "coco-val2014-100"])
 def test_recorded_boxes(data, name, device):
-    columns = dict(np.load(data / name / "boxes.npz"))
-
-    def side(prefix):
-        counts = np.bincount(columns[f"{prefix}image"], minlength=len(columns["image_ids"]))
-        keys = [key for key in columns if key.startswith(prefix)]
-        parts = [torch.from_numpy(columns[key]).to(device).split(counts.tolist()) for key in keys]
-        keys = [key.removeprefix(prefix) for key in keys]
-        return [dict(zip(keys, image, strict=True)) for image in zip(*parts, strict=True)]
-
-    preds, targets = side("pred_"), side("target_")
+    preds, targets = recorded(data / name, device)
     expected = json.loads((data / name / "expected.json").read_text())
     for protocol in expected.keys() - {"coco-segm"}:
         report = fed(preds, targets, 64, protocol=protocol).report()

@@ -22,7 +22,7 @@ IMAGES = random_images(0, images=22)
 
 
 def alone(preds, targets, **options):
-    return mean_ap(preds, targets, confusion_matrix=True, **options).to_dict()
+    return mean_ap(preds, targets, confusion_matrix=True, error_analysis=True, **options).to_dict()
 
 
 def validate(folder, data, model=None, callback=None, **options):

@@ -22,7 +22,11 @@ def test_metric_state_version_1():
     metric.load_state_dict(torch.load(STORED / "state-1.pt", weights_only=True))
     fresh = fed(*map(add_masks, random_images(0, images=4)), **OPTIONS)
     torch.testing.assert_close(metric.compute(), fresh.compute(), rtol=0, atol=0)
-    assert metric.report().to_dict() == fresh.report().to_dict()
+    stored, expected = metric.report(), fresh.report()
+    unlike = {"confusion_matrix": None}
+    assert stored.to_dict() | unlike == expected.to_dict() | unlike
+    assert stored.confusion_matrix.confidence == 0.25  # as that version cut it
+    assert (stored.confusion_matrix.dense() == expected.confusion_at(0.251).dense()).all()
 
 
 def test_a_newer_metric_state_is_refused(monkeypatch):

@@ -9,6 +9,7 @@ from pytorch_lightning import Trainer
 from lightning_detmap.callbacks.checkpoints.storage import peek
 from lightning_detmap.callbacks.checkpoints.weights import Checksums
 from lightning_detmap.callbacks.loaders.evaluation import LoaderEvaluation
+from lightning_detmap.comparison import scored_record
 from lightning_detmap.report import plain_number
 
 RECORD_KEY = "lightning_detmap"
@@ -38,24 +39,14 @@ def storage_key(prefix: str) -> str:
     return f"{RECORD_KEY}[{prefix}]" if prefix else RECORD_KEY
 
 
-def scoring_rule(loader: LoaderEvaluation) -> dict[str, Any]:
-    """What decides the scores, as plain data."""
-    settings = loader.keys.settings
-    return settings.describe() | {
-        "rec_thresholds": list(settings.protocol.recall_thresholds),
-        "fitness_weights": dict(loader.fitness_weights),
-    }
-
-
 def make_record(trainer: Trainer, loader: LoaderEvaluation) -> Record:
     return {
         "version": FORMAT_VERSION,
         "epoch": trainer.current_epoch,
         "global_step": trainer.global_step,
         "loader": loader.keys.group,
-        **scoring_rule(loader),
+        **scored_record(loader.reports),
         "scores": {name: plain_number(value) for name, value in loader.scores().items()},
-        "reports": {iou_type: report.summary() for iou_type, report in loader.reports.items()},
     }
 
 

@@ -13,7 +13,6 @@ from lightning_detmap.callbacks.checkpoints.record import (
     Record,
     Validation,
     make_record,
-    scoring_rule,
 )
 from lightning_detmap.callbacks.checkpoints.state import State
 from lightning_detmap.callbacks.checkpoints.weights import WeightSnapshot, checksums
@@ -58,7 +57,8 @@ class BestSearch:
         record = make_record(trainer, loader)
         self.history.add(Validation(record, epoch.weights.checksums))
         if trainer.state.fn == "fit":
-            self._check_rule(trainer, scoring_rule(loader) | self._choice_rule())
+            rule = loader.keys.settings.scoring_rule(loader.fitness_weights)
+            self._check_rule(trainer, rule | self._choice_rule())
             self._check_data(trainer, data_facts(record))
             self._rank_record(trainer, record)
 

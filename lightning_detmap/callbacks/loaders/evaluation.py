@@ -5,17 +5,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from lightning_detmap.analysis.influence import standard_error
 from lightning_detmap.callbacks.failures import optional_work
 from lightning_detmap.callbacks.loaders.identity import Identities, identify
 from lightning_detmap.callbacks.loaders.metric_input import InputLayout
 from lightning_detmap.callbacks.loaders.outputs import StepOutput
 from lightning_detmap.callbacks.loaders.tracking import ImageSource, LoadedSamples, LoaderTracker
-from lightning_detmap.callbacks.logging.gallery import Gallery
+from lightning_detmap.callbacks.logging.gallery import Gallery, KeptImage
 from lightning_detmap.callbacks.logging.keys import LoaderKeys
 from lightning_detmap.callbacks.logging.position_hints import CoordinateSample
 from lightning_detmap.callbacks.logging.predictions import PREDICTIONS, encoded_predictions
 from lightning_detmap.evaluator import Evaluator
 from lightning_detmap.inputs.containers import per_image
+from lightning_detmap.inputs.sample_ids import SampleId
 from lightning_detmap.report import Report
 from lightning_detmap.state.exchange import gather_records
 from lightning_detmap.state.records import MatchRecords
@@ -38,6 +42,7 @@ class RankShare(NamedTuple):
     layout: InputLayout | None
     sources: list[ImageSource]  # of the images without a sample id
     loaded: LoadedSamples | None
+    worst_images: dict[SampleId, KeptImage]  # for rank 0 to draw
 
 
 class LoaderEvaluation:
@@ -60,6 +65,7 @@ class LoaderEvaluation:
         self.reports: dict[str, Report] = {}
         self.records: MatchRecords | None = None  # behind the reports, if predictions are kept
         self.has_given_confidence = False
+        self._ids_are_known_at_once = False  # and not only once all ranks are heard
 
     def add(
         self, step: StepOutput | None, batch: Any, batch_idx: int, layout: InputLayout | None = None
@@ -74,7 +80,7 @@ class LoaderEvaluation:
         settings = self._evaluator.settings
         preds = per_image(step.preds, "preds", settings.fields["preds"])
         targets = per_image(step.targets, "target", settings.fields["target"])
-        read = self._evaluator.add(preds, targets, step.sample_ids)
+        read = self._evaluator.add(preds, targets, step.sample_ids, step.subsets)
         self.counts.images += len(preds)
         ids = self._identify(targets, batch, batch_idx) if step.sample_ids is None else read.ids
         self.counts.given_ids += 0 if step.sample_ids is None else len(preds)
@@ -87,7 +93,13 @@ class LoaderEvaluation:
 
     def rank_share(self) -> RankShare:
         loaded = self._tracker.loaded_samples() if self._tracker else None
-        return RankShare(self.counts, self._layout, self._sources, loaded)
+        return RankShare(
+            self.counts,
+            self._layout,
+            self._sources,
+            loaded,
+            self.gallery.worst if self.gallery else {},
+        )
 
     def finish(
         self,
@@ -102,6 +114,8 @@ class LoaderEvaluation:
         self.counts = LoaderCounts(
             *map(sum, zip(*(astuple(one.counts) for one in shares), strict=True))
         )
+        if self.gallery:
+            self.gallery.worst = {k: v for one in shares for k, v in one.worst_images.items()}
         everything = self._evaluator.holding(self._all_records(shares, rank))
         if self.keys.settings.protocol.operating_point == "fixed":  # no data chooses that one
             confidences = {}
@@ -122,27 +136,46 @@ class LoaderEvaluation:
     def scores(self) -> dict[str, float]:
         """By name, without the group. NaN for undefined."""
         prefix = self.keys.settings.type_prefix
-        return {"fitness": self.fitness} | {
+        influence = np.mean([report.influence for report in self.reports.values()], axis=0)
+        return {"fitness": self.fitness, "fitness_error": standard_error(influence)} | {
             prefix(iou_type) + name: value
             for iou_type, report in self.reports.items()
             for name, value in report.scores.items()
         }
 
-    def class_scores(self) -> dict[str, tuple[int, float]]:
-        """The label and AP of each class that has targets, by logged key."""
+    def grouped_scores(self) -> dict[str, tuple[int, float]]:
+        """Those of each class, error type and subset that are defined, by logged key.
+
+        Each has a number too, for loggers that can't keep its name.
+        """
+        rows: list[tuple[str, str, int, float]] = []
+        for kind, report in self.reports.items():
+            by_class = zip(report.names, report.classes.tolist(), report.ap.mean(1), strict=True)
+            rows += [(self.keys.by_class(kind, "ap"), *row) for row in by_class]
+            gains = report.errors.gains.items() if report.errors else ()
+            rows += [(self.keys.by_class(kind, "errors"), name, 0, gain) for name, gain in gains]
+        for number, name in enumerate(self._first_report.subsets):
+            fitnesses = [report.subsets[name].fitness for report in self.reports.values()]
+            rows.append((self.keys.by_subset, name, number, sum(fitnesses) / len(fitnesses)))
         return {
-            f"{self.keys.by_class(iou_type, 'ap')}/{name}": (label, ap)
-            for iou_type, report in self.reports.items()
-            for name, label, ap in zip(
-                report.names, report.classes.tolist(), report.ap.mean(1).tolist(), strict=True
-            )
-            if not math.isnan(ap)
+            f"{group}/{name}": (number, float(value))
+            for group, name, number, value in rows
+            if not math.isnan(value)
         }
 
     def logged_scores(self) -> dict[str, float]:
-        """The scalars and each class's AP, by logged key."""
+        """The scalars and the grouped scores, by logged key."""
         scalars = {f"{self.keys.group}/{name}": value for name, value in self.scores().items()}
-        return scalars | {key: ap for key, (_, ap) in self.class_scores().items()}
+        return scalars | {key: value for key, (_, value) in self.grouped_scores().items()}
+
+    def worst_ids(self) -> list[SampleId]:
+        """Of the worst images. Empty if they could not be recognised when they come again."""
+        listed = self._first_report.worst_images if self._ids_are_known_at_once else []
+        return [image.sample_id for image in listed]
+
+    @property
+    def _first_report(self) -> Report:
+        return next(iter(self.reports.values()))
 
     def _adopt(self, layout: InputLayout | None) -> None:
         if layout and layout != self._layout:
@@ -166,10 +199,13 @@ class LoaderEvaluation:
         if self._predictions:
             records = replace(records, texts=records.texts | {PREDICTIONS: self._predictions})
         loaded = [share.loaded for share in shares if share.loaded]
+        self._ids_are_known_at_once = len(shares) == 1 or not self.counts.unknown
         if len(loaded) == len(shares):
             self.identities = identify(loaded, [share.sources for share in shares])
             if not self.counts.unknown and not self.counts.given_ids:
-                records = records.with_ids(self.identities.ids[rank])
+                ids = self.identities.ids[rank]
+                records = records.with_ids(ids)
+                self._ids_are_known_at_once = ids == [one.sample for one in self._sources]
         if len(shares) > 1:
             records = gather_records(records, self._evaluator.settings)
             if self.identities and not self.counts.given_ids and _copies_differ(records):

@@ -15,6 +15,7 @@ from lightning_detmap.callbacks.loaders.outputs import StepOutput
 from lightning_detmap.geometry.base import GeometryOptions
 from lightning_detmap.inputs.containers import per_image
 from lightning_detmap.inputs.sample_ids import read_ids
+from lightning_detmap.inputs.subsets import read_subsets
 from lightning_detmap.metric import MeanAP
 from lightning_detmap.rules.arguments import read_iou_types
 
@@ -34,6 +35,7 @@ class _Updates:
     preds: list[dict[str, Any]] = field(default_factory=list)
     targets: list[dict[str, Any]] = field(default_factory=list)
     ids: list[Any] = field(default_factory=list)
+    subsets: list[Any] = field(default_factory=list)
     latest: list[Any] = field(default_factory=list)  # the objects of the latest call
 
 
@@ -82,7 +84,7 @@ class MetricInput:
         ids = None if None in first.ids else first.ids
         iou_types = [kind for one in every for kind in read_iou_types(one.metric.iou_type)]
         layout = InputLayout(tuple(dict.fromkeys(iou_types)), _geometry_options(first.metric))
-        return StepOutput(preds, targets, ids or None), layout
+        return StepOutput(preds, targets, ids or None, subsets=first.subsets), layout
 
     def forget(self) -> None:
         self._updates = {}
@@ -119,6 +121,7 @@ class MetricInput:
         updates.preds += map(_copied, preds)
         updates.targets += map(_copied, per_image(given[1], "target", fields.get("target", ())))
         updates.ids += read_ids(arguments.get("sample_ids"), len(preds))
+        updates.subsets += read_subsets(arguments.get("subsets"), len(preds))
 
 
 def _metrics_of(trainer: Trainer) -> Iterator[tuple[str, Any]]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from lightning_detmap.inputs.containers import describe, is_batched
 from lightning_detmap.inputs.sample_ids import SampleIds
+from lightning_detmap.inputs.subsets import Subsets
 
 _HOW = """Return one of these from `{step}`:
     return {{"preds": preds, "targets": targets}}
@@ -22,6 +23,7 @@ class StepOutput(NamedTuple):
     targets: Any
     sample_ids: SampleIds | None = None
     images: Any = None  # as the step returned them
+    subsets: Subsets | None = None
 
 
 class UnreadableOutput(ValueError):
@@ -43,7 +45,9 @@ def read_output(outputs: Any, batch: Any, step: str) -> StepOutput:
     targets = fields[key] if key else None if any(map(len, others)) else batch_targets(batch)
     if not _is_side(targets):
         raise UnreadableOutput("targets", _where(outputs, key), step)
-    return StepOutput(fields["preds"], targets, fields.get("sample_ids"), fields.get("images"))
+    return StepOutput(
+        fields["preds"], targets, *map(fields.get, ("sample_ids", "images", "subsets"))
+    )
 
 
 def batch_targets(batch: Any) -> Any:

@@ -1,5 +1,6 @@
 """The callback's arguments that decide the scores, and the objects that an epoch needs for them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from pytorch_lightning import Trainer
@@ -23,6 +24,7 @@ class Scorer:
         sources: Sources,
         prefix: str,
         confusion_matrix: bool,
+        error_analysis: bool,
         save_predictions: bool,
     ) -> None:
         self._has_own_iou_types = metric is not None
@@ -41,18 +43,21 @@ class Scorer:
             metric.settings,
             protocol=rules,
             confusion_matrix=confusion_matrix,
+            error_analysis=metric.settings.error_analysis in (None, True) and error_analysis,
             extended_summary=False,
         )
         self._sources, self._prefix, self._save_predictions = sources, prefix, save_predictions
 
-    def new_epoch(self, trainer: Trainer, loop: EvaluationLoop, drawn: bool) -> EvaluationEpoch:
+    def new_epoch(
+        self, trainer: Trainer, loop: EvaluationLoop, galleries: Sequence[Gallery | None]
+    ) -> EvaluationEpoch:
         stage = "test" if trainer.testing else "val"
         loaders = [
             LoaderEvaluation(
                 LoaderKeys(self.settings, self._prefix, stage, index, loop.plan.names[index]),
                 self._new_evaluator,
                 tracker,
-                Gallery() if drawn else None,
+                galleries[index],
                 self._save_predictions and trainer.state.fn != "fit",
             )
             for index, tracker in enumerate(loop.trackers)

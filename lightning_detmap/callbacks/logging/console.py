@@ -6,8 +6,9 @@ from typing import Any
 
 from lightning_detmap.callbacks.checkpoints.record import Record
 from lightning_detmap.callbacks.loaders.evaluation import LoaderEvaluation
+from lightning_detmap.comparison import compare_records
 from lightning_detmap.ops.text import encodable, printable
-from lightning_detmap.table import class_table
+from lightning_detmap.table import class_table, fitness_line
 
 
 def print_best(record: Record | None, loaders: Sequence[LoaderEvaluation]) -> None:
@@ -20,6 +21,21 @@ def print_best(record: Record | None, loaders: Sequence[LoaderEvaluation]) -> No
     }
     for name, summaries in tables.items():
         _print_tables(title if [*tables] == ["val"] else f"{title}, {name}", summaries)
+
+
+def print_verdict(best: Record, last: Record) -> None:
+    """Whether choosing the best epoch over the last gained more than noise."""
+    if best["global_step"] == last["global_step"]:
+        sentence = "The last epoch is the best."
+    else:
+        try:
+            comparison = compare_records(last, best)
+            sentence = comparison.verdict("the last", f"The best epoch ({best['epoch']})")
+        except ValueError:
+            sentence = (
+                "The best epoch and the last had other targets, so their gap has no error bar."
+            )
+    print(f"\n{_escape(sentence)}", flush=True)
 
 
 def print_latest(loaders: Sequence[LoaderEvaluation]) -> None:
@@ -41,14 +57,14 @@ def _source_of_confidence(loader: LoaderEvaluation) -> str:
 
 def _print_tables(title: str, summaries: Mapping[str, Mapping[str, Any]], note: str = "") -> None:
     """`summaries` are by IoU type. `note` says where their confidence threshold came from."""
-
-    def escape(text: str) -> str:
-        return encodable(text, getattr(sys.stdout, "encoding", None) or "utf-8")
-
     for iou_type, summary in summaries.items():
-        fitness, confidence = summary["scores"]["fitness"], summary["confidence"]
-        facts = [f"{summary['protocol']} {iou_type}"]
-        facts += [] if fitness is None else [f"fitness {fitness:.4f}"]
+        confidence = summary["confidence"]
+        facts = [f"{printable(title)}: {summary['protocol']} {iou_type}", fitness_line(summary)]
         facts += [] if confidence is None else [f"P and R at confidence {confidence:.3g}{note}"]
-        table = class_table(summary, escape=escape)
-        print(f"\n{escape(printable(title))}: {', '.join(facts)}\n{table}", flush=True)
+        table = class_table(summary, escape=_escape)
+        print(f"\n{_escape(', '.join(filter(None, facts)))}\n{table}", flush=True)
+
+
+def _escape(text: str) -> str:
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return encodable(text, encoding).replace("\\xb1", "+/-")

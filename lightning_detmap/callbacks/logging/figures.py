@@ -14,7 +14,7 @@ from lightning_detmap.callbacks.logging import loggers, tensorboard
 from lightning_detmap.callbacks.logging.renderer import FigureRenderer
 from lightning_detmap.figures.data import PlotData
 from lightning_detmap.figures.images import drawn_images
-from lightning_detmap.rules.protocols import CONFUSION_CONFIDENCE
+from lightning_detmap.rules.protocols import YOLO_CONFIDENCE
 
 
 def log_figures(
@@ -42,10 +42,12 @@ def _drawings(
         yield draw.__name__, partial(draw, report)
     if report.confusion_matrix:
         yield "confusion_matrix", partial(figures.confusion_matrix, report)
+    if report.errors:
+        yield "errors", partial(figures.errors, report)
     chosen = report.operating_point.confidence
-    confidence = CONFUSION_CONFIDENCE if math.isnan(chosen) else chosen
-    images = []
+    confidence = YOLO_CONFIDENCE if math.isnan(chosen) else chosen
+    groups = {}
     with optional_work("match the images to draw"):
-        images = loader.gallery.drawn(iou_type, confidence) if loader.gallery else []
-    if images:
-        yield "images", partial(drawn_images, report, images, confidence)
+        groups = loader.gallery.drawn(iou_type, confidence) if loader.gallery else {}
+    for name, images in groups.items():
+        yield name, partial(drawn_images, report, images, confidence)

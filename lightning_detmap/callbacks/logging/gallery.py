@@ -1,10 +1,11 @@
-"""Holds a few validation images, the same ones every epoch, until the threshold is known."""
+"""Holds a few validation images until the threshold is known."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
+from pytorch_lightning.utilities import move_data_to_device
 
 from lightning_detmap.callbacks.loaders.collation import rows_behind
 from lightning_detmap.callbacks.loaders.outputs import StepOutput
@@ -21,19 +22,24 @@ from lightning_detmap.rules.settings import Settings
 _IMAGES = 4
 
 
-class _KeptImage(NamedTuple):
+class KeptImage(NamedTuple):
     pixels: np.ndarray
     settings: Settings
-    batch: Batch  # of this one image
+    batch: Batch  # of this one image, on the CPU
     detections: dict[str, list[Outline]]  # by IoU type, in shares of the image's sides
     targets: dict[str, list[Outline]]
 
 
 class Gallery:
-    """Keeps the images with the lowest ids, which a shuffled loader does not change."""
+    """Keeps the images with the lowest ids, which a shuffled loader does not change.
 
-    def __init__(self) -> None:
-        self._kept: dict[SampleId, _KeptImage] = {}
+    It also keeps the first few of `worst_ids`. Those may be on any rank.
+    """
+
+    def __init__(self, keeps_fixed: bool, worst_ids: Sequence[SampleId]) -> None:
+        self._fixed_count, self._worst_ids = _IMAGES * keeps_fixed, worst_ids[:_IMAGES]
+        self._fixed: dict[SampleId, KeptImage] = {}
+        self.worst: dict[SampleId, KeptImage] = {}
         self._seen = 0
 
     def offer(self, step: StepOutput, batch: Any, settings: Settings) -> None:
@@ -43,31 +49,50 @@ class Gallery:
             first + i if one is None else one
             for i, one in enumerate(read_ids(step.sample_ids, count))
         ]
-        lowest = sorted({*self._kept, *ids}, key=lambda one: (isinstance(one, str), one))[:_IMAGES]
-        if self._kept.keys() >= set(lowest):
+        lowest = sorted({*self._fixed, *ids}, key=lambda one: (isinstance(one, str), one))
+        lowest = lowest[: self._fixed_count]
+        wanted = {*lowest, *self._worst_ids}.intersection(ids)
+        if not wanted:
             return
         images = images_of(step.images, batch)
         rows = (
             range(count) if len(images) == count else rows_behind(step.targets, batch, len(images))
         )
-        for sample_id, row, pred, target in zip(
-            ids, rows or (), step.preds, step.targets, strict=False
-        ):
-            if sample_id in lowest and (picture := picture_of(images[row], batch, row, target)):
-                self._kept[sample_id] = _keep(picture, pred, target, settings)
-        self._kept = {one: self._kept[one] for one in lowest if one in self._kept}
+        kept = {
+            sample_id: _keep(picture, pred, target, settings)
+            for sample_id, row, pred, target in zip(
+                ids, rows or (), step.preds, step.targets, strict=False
+            )
+            if sample_id in wanted and (picture := picture_of(images[row], batch, row, target))
+        }
+        self._fixed, self.worst = (
+            _among(kept | self._fixed, lowest),
+            _among(kept | self.worst, self._worst_ids),
+        )
 
-    def drawn(self, iou_type: str, confidence: float) -> list[DrawnImage]:
-        return [
-            DrawnImage(f"Image {sample_id}", kept.pixels, _objects(kept, iou_type, confidence))
-            for sample_id, kept in self._kept.items()
-        ]
+    def drawn(self, iou_type: str, confidence: float) -> dict[str, list[DrawnImage]]:
+        """By the name of their figure."""
+        groups = {"images": self._fixed, "worst_images": _among(self.worst, self._worst_ids)}
+        return {
+            name: [
+                DrawnImage(f"Image {sample_id}", kept.pixels, _objects(kept, iou_type, confidence))
+                for sample_id, kept in images.items()
+            ]
+            for name, images in groups.items()
+            if images
+        }
+
+
+def _among(
+    images: Mapping[SampleId, KeptImage], ids: Sequence[SampleId]
+) -> dict[SampleId, KeptImage]:
+    return {one: images[one] for one in ids if one in images}
 
 
 def _keep(
     picture: Picture, pred: Mapping[str, Any], target: Mapping[str, Any], settings: Settings
-) -> _KeptImage:
-    batch = read_batch([pred], [target], None, settings)
+) -> KeptImage:
+    batch = read_batch([pred], [target], settings)
     geometries = settings.geometries.items()
     detections = {kind: one.outlines(pred, batch.detections, "preds") for kind, one in geometries}
     targets = {kind: one.outlines(target, batch.targets, "target") for kind, one in geometries}
@@ -75,7 +100,7 @@ def _keep(
     pixels, size = in_frame(picture, target, of_targets if len(of_targets) else of_detections)
     for outlines in [*detections.values(), *targets.values()]:
         outlines[:] = [one._replace(paths=[path / size for path in one.paths]) for one in outlines]
-    return _KeptImage(pixels, settings, batch, detections, targets)
+    return KeptImage(pixels, settings, move_data_to_device(batch, "cpu"), detections, targets)
 
 
 def _points(by_type: Mapping[str, list[Outline]]) -> np.ndarray:
@@ -84,7 +109,7 @@ def _points(by_type: Mapping[str, list[Outline]]) -> np.ndarray:
     return points[(points > 0).any(1)]  # without padding
 
 
-def _objects(kept: _KeptImage, iou_type: str, confidence: float) -> dict[str, list[DrawnObject]]:
+def _objects(kept: KeptImage, iou_type: str, confidence: float) -> dict[str, list[DrawnObject]]:
     detections, targets = kept.batch.detections, kept.batch.targets
     labels, confidences = detections.labels.tolist(), detections.columns[SCORES.key].tolist()
     predicted = [*map(DrawnObject, kept.detections[iou_type], labels, confidences)]

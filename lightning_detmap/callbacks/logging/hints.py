@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from lightning_detmap.report import Report, bad_detections_warning
+from lightning_detmap.rules.protocols import YOLO_CONFIDENCE
 
 _CAP_LIFTED = (
     "Some images have more targets of one class than the detection cap, so AP has no cap there, "
@@ -18,10 +19,11 @@ _CAP_LIFTED = (
 
 def hints(report: Report, names: Mapping[int, str]) -> Iterator[tuple[str, str]]:
     """Topics and sentences."""
+    located = _located(report)
     sentences: dict[str, Any] = {
         "bad detections": report.bad_detections and bad_detections_warning(report.bad_detections),
-        "labels": _mismatched_labels(report),
-        "names": _unnamed_labels(report, names),
+        "labels": _mismatched_labels(report, located),
+        "names": _unnamed_labels(report, located, names),
         "cap": _cap_too_low(report),
         "uncapped": report.uncapped and _CAP_LIFTED,
         "filtered": _already_filtered(report),
@@ -29,9 +31,8 @@ def hints(report: Report, names: Mapping[int, str]) -> Iterator[tuple[str, str]]
     return ((topic, sentence) for topic, sentence in sentences.items() if sentence)
 
 
-def _mismatched_labels(report: Report) -> str | None:
+def _mismatched_labels(report: Report, located: np.ndarray) -> str | None:
     predicted, actual = report.classes[report.detections > 0], report.classes[report.instances > 0]
-    located = _located(report)
     mirrored = len(predicted) == len(actual) >= 3
     apart = not np.intersect1d(predicted, actual).size
     for shift, fix in [(1, "subtract 1 from"), (-1, "add 1 to")]:
@@ -54,7 +55,7 @@ def _mismatched_labels(report: Report) -> str | None:
 def _located(report: Report) -> np.ndarray:
     """(cells, 3) actual label, predicted label and count; none unless the model finds objects."""
     cells = np.zeros((0, 3), dtype=np.int64)
-    if matrix := report.confusion_matrix:
+    if matrix := report.confusion_at(YOLO_CONFIDENCE):  # wrong labels leave no operating point
         paired = np.maximum(matrix.actual, matrix.predicted) < matrix.size - 1
         if 3 * matrix.counts[paired].sum() >= matrix.counts.sum():
             labels = report.classes[matrix.actual[paired]], report.classes[matrix.predicted[paired]]
@@ -62,8 +63,8 @@ def _located(report: Report) -> np.ndarray:
     return cells
 
 
-def _unnamed_labels(report: Report, names: Mapping[int, str]) -> str | None:
-    used = np.union1d(report.classes[report.instances > 0], _located(report)[:, 1])
+def _unnamed_labels(report: Report, located: np.ndarray, names: Mapping[int, str]) -> str | None:
+    used = np.union1d(report.classes[report.instances > 0], located[:, 1])
     unnamed = np.array([label for label in used.tolist() if label not in names])
     if not names or not unnamed.size:
         return None

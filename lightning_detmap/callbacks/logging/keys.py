@@ -40,15 +40,20 @@ class LoaderKeys:
         return f"{self.group}/{self.settings.type_prefix(iou_type)}{name}"
 
     def by_class(self, iou_type: str, name: str) -> str:
-        """The group of a value that each class has, as in "val_ap"."""
+        """The group of a value that each class or error type has, as in "val_ap"."""
         return f"{self.group}_{self.settings.type_prefix(iou_type)}{name}"
 
+    @property
+    def by_subset(self) -> str:
+        """The group of each subset's fitness."""
+        return f"{self.group}_fitness"
+
     def __contains__(self, key: str) -> bool:
-        """Whether it names one of this loader's scores, be it defined or not."""
+        """Whether it names a score of this loader for which higher is better, defined or not."""
         for kind, rules in self.settings.rules.items():
             names = ("fitness", *score_table(rules), *OPERATING_SCORES)
             if key in [self.of_type(kind, name) for name in names]:
                 return True
             if key.startswith(self.by_class(kind, "ap/")):
                 return True
-        return key == f"{self.group}/fitness"
+        return key == f"{self.group}/fitness" or key.startswith(f"{self.by_subset}/")

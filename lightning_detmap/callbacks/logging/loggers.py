@@ -1,4 +1,4 @@
-"""Sends per-class scores and figures to each kind of logger. Rank 0 only."""
+"""Sends grouped scores and figures to each kind of logger. Rank 0 only."""
 
 import io
 import locale
@@ -17,8 +17,10 @@ from lightning_detmap.figures.encoding import EncodedFigure
 from lightning_detmap.ops.text import encodable, kept_apart
 
 
-def log_class_scores(trainer: Trainer, scores: Mapping[str, tuple[int, float]], step: int) -> None:
-    """`scores` has each class's label and AP, by key."""
+def log_grouped_scores(
+    trainer: Trainer, scores: Mapping[str, tuple[int, float]], step: int
+) -> None:
+    """`scores` has a label or other number and a value, by key."""
     for logger in trainer.loggers if scores else ():
         keys = list(scores)
         if is_a(logger, "MLFlowLogger"):
@@ -26,7 +28,7 @@ def log_class_scores(trainer: Trainer, scores: Mapping[str, tuple[int, float]], 
             keys = kept_apart(keys, [label for label, _ in scores.values()], "{} {}")
         elif is_a(logger, "CSVLogger"):  # it writes in the system's encoding
             keys = [encodable(key, locale.getpreferredencoding(False)) for key in keys]
-        values = dict(zip(keys, (ap for _, ap in scores.values()), strict=True))
+        values = dict(zip(keys, (value for _, value in scores.values()), strict=True))
         logger.log_metrics(values | {"epoch": trainer.current_epoch}, step)
         logger.save()
 

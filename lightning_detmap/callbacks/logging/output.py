@@ -11,10 +11,12 @@ from lightning_detmap.callbacks.checkpoints.search import BestSearch
 from lightning_detmap.callbacks.failures import optional_work
 from lightning_detmap.callbacks.loaders.epoch import EvaluationEpoch
 from lightning_detmap.callbacks.loaders.evaluation import LoaderEvaluation
+from lightning_detmap.callbacks.loaders.loop import EvaluationLoop
 from lightning_detmap.callbacks.logging import tensorboard
-from lightning_detmap.callbacks.logging.console import print_best, print_latest
+from lightning_detmap.callbacks.logging.console import print_best, print_latest, print_verdict
 from lightning_detmap.callbacks.logging.diagnostics import Diagnostics, warn
 from lightning_detmap.callbacks.logging.figures import log_figures
+from lightning_detmap.callbacks.logging.gallery import Gallery
 from lightning_detmap.callbacks.logging.predictions import write_predictions
 from lightning_detmap.callbacks.logging.renderer import FigureRenderer
 from lightning_detmap.callbacks.logging.scalars import ScalarLog
@@ -41,17 +43,21 @@ class Output:
         for logger in tensorboard.loggers(trainer) if stage == "fit" else ():
             internals.drop_placeholder_metric(logger)
 
-    def begin_epoch(self, trainer: Trainer) -> bool:
-        """Whether this rank draws the coming epoch."""
-        if trainer.sanity_checking or internals.is_trial(trainer) or not self._figures_every:
-            return False
-        is_fit = trainer.state.fn == "fit"
-        self._validations += is_fit
-        in_turn = not is_fit or self._validations % self._figures_every == 0
-        if drawn := in_turn and bool(trainer.loggers) and trainer.is_global_zero:
+    def begin_epoch(self, trainer: Trainer, loop: EvaluationLoop) -> list[Gallery | None]:
+        """A gallery for each loader, if the coming epoch is drawn."""
+        loaders, is_fit = range(len(loop.trackers)), trainer.state.fn == "fit"
+        is_real = not (trainer.sanity_checking or internals.is_trial(trainer))
+        self._validations += is_fit and is_real
+        in_turn = self._figures_every and (
+            not is_fit or self._validations % self._figures_every == 0
+        )
+        if not (is_real and in_turn and trainer.loggers):
+            return [None for _ in loaders]
+        if trainer.is_global_zero:
             with optional_work("start the drawing process"):
                 self.renderer.start()
-        return drawn
+        worst = {index: loader.worst_ids() for index, loader in enumerate(self._latest)}
+        return [Gallery(trainer.is_global_zero, worst.get(index, [])) for index in loaders]
 
     def publish(self, trainer: Trainer, epoch: EvaluationEpoch, names: Mapping[int, str]) -> None:
         """The scores and warnings, as soon as the epoch is scored."""
@@ -102,6 +108,8 @@ class Output:
         if not trainer.is_global_zero or not self._print_table:
             return
         if stage == "fit":
+            if search.best_record and search.history.latest and self._latest:
+                print_verdict(search.best_record, search.history.latest.record)
             print_best(search.best_record, search.best_loaders)
         else:
             print_latest(self._latest)

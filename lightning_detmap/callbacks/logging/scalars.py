@@ -43,11 +43,11 @@ class ScalarLog:
         """After the module's own hooks: send the loggers what did not go through `log`."""
         self._note_users_keys(trainer, self._published.keys())
         for loader in epoch.loaders if trainer.is_global_zero else ():
-            by_class = loader.class_scores()
-            ours = {key: one for key, one in by_class.items() if key not in self.users_keys}
-            loggers.log_class_scores(trainer, ours, step)
+            grouped = loader.grouped_scores()
+            ours = {key: one for key, one in grouped.items() if key not in self.users_keys}
+            loggers.log_grouped_scores(trainer, ours, step)
             if epoch.loop.is_idle:
-                scalars = loader.logged_scores().keys() & self._published.keys() - by_class.keys()
+                scalars = loader.logged_scores().keys() & self._published.keys() - grouped.keys()
                 for logger in trainer.loggers:
                     logger.log_metrics({key: self._published[key] for key in scalars}, step)
 

@@ -14,11 +14,12 @@ from lightning_detmap.callbacks.internals import add_summary, callbacks_of, is_a
 from lightning_detmap.figures.encoding import EncodedFigure
 from lightning_detmap.ops.text import printable
 from lightning_detmap.report import Report
-from lightning_detmap.table import class_table
+from lightning_detmap.table import class_table, fitness_line
 
 _HEADLINE = ("fitness", "map", "map_50")
 _FINE_PR_CURVES = 20  # classes. Each fine curve adds 2.5 kB to the event file.
 _MOST_PR_CURVES = 100
+_LISTED = 20
 
 
 def loggers(trainer: Trainer) -> list[Any]:
@@ -35,19 +36,26 @@ def log_figure(writer: Any, tag: str, figure: EncodedFigure, step: int) -> None:
 
 
 def log_tables(writer: Any, prefix: str, report: Report, step: int) -> None:
-    writer.add_text(f"{prefix}classes", class_table(report.summary(), "pipe", _as_entities), step)
-    if report.worst_images:
-        headers = ["Image", "False positives", "Misses"]
-        writer.add_text(
-            f"{prefix}worst_images",
-            tabulate(
-                [[_as_entities(printable(str(one))) for one in row] for row in report.worst_images],
-                headers,
-                "pipe",
-                disable_numparse=True,
-            ),
-            step,
-        )
+    summary, name = report.summary(), dict(zip(report.classes.tolist(), report.names, strict=True))
+    classes = class_table(summary, "pipe", _as_entities)
+    writer.add_text(f"{prefix}classes", f"{classes}\n\n{fitness_line(summary)}", step)
+    tables: dict[tuple[str, ...], list[tuple]] = {
+        ("worst_images", "False positives", "Misses", "Cost in fitness"): [
+            (*one[:3], f"{one.cost:.4f}") for one in report.worst_images
+        ],
+        ("suspect_labels", "Labelled", "Predicted", "Score"): [
+            (one.sample_id, name[one.target_label], name[one.predicted_label], f"{one.score:.3f}")
+            for one in (report.suspect_labels or [])[:_LISTED]
+        ],
+        ("missing_labels", "Predicted", "Score"): [
+            (one.sample_id, name[one.predicted_label], f"{one.score:.3f}")
+            for one in (report.missing_labels or [])[:_LISTED]
+        ],
+    }
+    for (tag, *headers), rows in tables.items():
+        if cells := [[_as_entities(printable(str(one))) for one in row] for row in rows]:
+            table = tabulate(cells, ["Image", *headers], "pipe", disable_numparse=True)
+            writer.add_text(prefix + tag, table, step)
 
 
 def log_pr_curves(writer: Any, group: str, report: Report, step: int) -> None:

@@ -39,7 +39,10 @@ FILLED = [i for i, (_, truth) in enumerate(SAMPLES) if len(truth["labels"])]
 def expected(indices=range(COUNT), by_index=True):
     chosen = columns([SAMPLES[i] for i in indices])
     return mean_ap(
-        *chosen, sample_ids=indices if by_index else None, confusion_matrix=True
+        *chosen,
+        sample_ids=indices if by_index else None,
+        confusion_matrix=True,
+        error_analysis=True,
     ).to_dict()
 
 

@@ -69,9 +69,9 @@ def test_a_box_is_drawn_on_its_object(form):
         )
     if form == "input pixels":
         batch["labels"] = [target | {"orig_size": [200, 400]}]
-    gallery = Gallery()
+    gallery = Gallery(True, [])
     gallery.offer(StepOutput([pred], [target]), batch, MeanAP().settings)
-    [(_, pixels, objects)] = gallery.drawn("bbox", confidence=0.1)
+    [(_, pixels, objects)] = gallery.drawn("bbox", confidence=0.1)["images"]
     [path] = objects["true_positives"][0].outline.paths
     bright = np.argwhere(pixels[..., 0] > 127)[:, ::-1] / pixels.shape[1::-1]
     np.testing.assert_allclose(
