@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import hotcoco
@@ -15,6 +16,8 @@ from torchmetrics.detection import MeanAveragePrecision
 
 from benchmarks.workloads import HEIGHT, WIDTH, Images, Workload
 from lightning_detmap import MeanAP
+
+_LISTS = ("neg_category_ids", "not_exhaustive_category_ids")
 
 
 def ours(work: Workload) -> list[float]:
@@ -32,6 +35,10 @@ def torchmetrics(work: Workload) -> list[float]:
 
 
 def with_hotcoco(work: Workload) -> list[float]:
+    return _summarize(hotcoco_evaluation(work), work)
+
+
+def hotcoco_evaluation(work: Workload) -> Any:
     found, truth = _columns(work.preds, hotcoco.mask), _columns(work.targets, hotcoco.mask)
     masks = work.iou_type == "segm"
     dataset = hotcoco.COCO.from_arrays(
@@ -43,7 +50,7 @@ def with_hotcoco(work: Workload) -> list[float]:
         segmentation=truth.get("rles"),
     )
     results = dataset.load_res(_annotations(found) if masks else _rows(found))
-    return _summarize(hotcoco.COCOeval(dataset, results, work.iou_type), work)
+    return hotcoco.COCOeval(dataset, results, work.iou_type, lvis_style=_is_lvis(work))
 
 
 def with_ultrafast(work: Workload) -> list[float]:
@@ -54,7 +61,9 @@ def with_ultrafast(work: Workload) -> list[float]:
     # Loading the targets as results avoids a Python dict per box.
     convert = _annotations if work.iou_type == "segm" else _rows
     dataset, results = empty.loadRes(convert(truth)), empty.loadRes(convert(found))
-    return _summarize(ultrafast.COCOeval(dataset, results, work.iou_type), work)
+    return _summarize(
+        ultrafast.COCOeval(dataset, results, work.iou_type, lvis_style=_is_lvis(work)), work
+    )
 
 
 def with_vernier(work: Workload) -> list[float]:
@@ -75,6 +84,28 @@ def with_vernier(work: Workload) -> list[float]:
     return list(grid.accumulate(caps).summarize(caps).stats)
 
 
+def with_annotations(library: Any, work: Workload) -> list[float]:
+    """Keypoints and rotated boxes have no route through arrays, so they go as a dict each."""
+    found, truth = _columns(work.preds, None), _columns(work.targets, None)
+    images, categories = _catalogue(work, found, truth)
+    annotations = [row | {"id": i} for i, row in enumerate(_annotations(truth), start=1)]
+    dataset = library.COCO({"images": images, "categories": categories, "annotations": annotations})
+    iou_type = "obb" if "obb" in truth else work.iou_type
+    return _summarize(
+        library.COCOeval(dataset, dataset.loadRes(_annotations(found)), iou_type), work
+    )
+
+
+def peers_for(work: Workload) -> dict[str, Callable[[Workload], list[float]]]:
+    """Those that can score it."""
+    if "box_format" in work.options:
+        return {"hotcoco": partial(with_annotations, hotcoco)}
+    if work.iou_type == "keypoints":
+        libraries = {"hotcoco": hotcoco, "ultrafast": ultrafast}
+        return {name: partial(with_annotations, one) for name, one in libraries.items()}
+    return {name: run for name, run in PEERS.items() if name != "vernier" or not _is_lvis(work)}
+
+
 PEERS: dict[str, Callable[[Workload], list[float]]] = {
     "hotcoco": with_hotcoco,
     "ultrafast": with_ultrafast,
@@ -82,8 +113,16 @@ PEERS: dict[str, Callable[[Workload], list[float]]] = {
 }
 
 
+def _is_lvis(work: Workload) -> bool:
+    return work.options.get("protocol") == "lvis"
+
+
+def _caps(work: Workload) -> list[int]:
+    return [work.cap] if _is_lvis(work) or work.iou_type == "keypoints" else [1, 10, work.cap]
+
+
 def _metric_options(work: Workload) -> dict[str, Any]:
-    return {"iou_type": work.iou_type, "max_detection_thresholds": [1, 10, work.cap]}
+    return {"iou_type": work.iou_type, "max_detection_thresholds": _caps(work), **work.options}
 
 
 def _through_metric(metric: Metric, work: Workload) -> list[float]:
@@ -92,17 +131,22 @@ def _through_metric(metric: Metric, work: Workload) -> list[float]:
         metric.update(preds, targets)
     result = metric.compute()
     sizes = ["small", "medium", "large"]
-    names = ["map", *(f"map_{x}" for x in [50, 75, *sizes])]
-    names += [f"mar_{x}" for x in [1, 10, work.cap, *sizes]]
-    return [result[name].item() for name in names]
+    names = [f"map{x}" for x in ["", "_50", "_75"]]
+    names += [f"map_{x}" for x in [*sizes, "rare", "common", "frequent"]]
+    names += [f"mar_{x}" for x in [*_caps(work), "20_iou50", "20_iou75", *sizes]]
+    return [result[name].item() for name in names if name in result]
 
 
 def _columns(images: Images, encoder: Any) -> dict[str, Any]:
-    keys = images[0].keys() - {"masks"}
+    keys = images[0].keys() - {"masks", *_LISTS}
     columns = {key: torch.cat([image[key] for image in images]).cpu().numpy() for key in keys}
     columns["counts"] = np.array([image["labels"].numel() for image in images])
     columns["images"] = np.repeat(np.arange(len(images)), columns["counts"])
-    if "boxes" in columns:
+    if "boxes" in columns and columns["boxes"].shape[1] == 5:
+        boxes = columns["obb"] = columns.pop("boxes").astype(np.float64)
+        boxes[:, 4] *= -np.pi / 180
+        columns["area"] = boxes[:, 2] * boxes[:, 3]
+    elif "boxes" in columns:
         boxes = columns["boxes"] = columns["boxes"].astype(np.float64)
         boxes[:, 2] -= boxes[:, 0]
         boxes[:, 3] -= boxes[:, 1]
@@ -117,7 +161,15 @@ def _columns(images: Images, encoder: Any) -> dict[str, Any]:
 def _catalogue(work: Workload, *sides: dict[str, Any]) -> tuple[list[dict], list[dict]]:
     classes = max(side["labels"].max() for side in sides) + 1
     images = [{"id": i, "height": WIDTH, "width": HEIGHT} for i in range(len(work.preds))]
-    return images, [{"id": i, "name": str(i)} for i in range(classes)]
+    categories = [{"id": i, "name": str(i)} for i in range(classes)]
+    if _is_lvis(work):
+        for image, target in zip(images, work.targets, strict=True):
+            image |= {key: target[key].tolist() for key in _LISTS}
+        categories = [
+            {"id": i, "name": str(i), "frequency": one}
+            for i, one in work.options["class_frequency"].items()
+        ]
+    return images, categories
 
 
 def _rows(side: dict[str, Any]) -> np.ndarray:
@@ -126,14 +178,21 @@ def _rows(side: dict[str, Any]) -> np.ndarray:
 
 
 def _annotations(side: dict[str, Any]) -> list[dict]:
-    scores = side.get("scores", np.ones(len(side["labels"]))).tolist()
-    rows = zip(side["images"].tolist(), side["labels"].tolist(), scores, side["rles"], strict=True)
-    keys = ("image_id", "category_id", "score", "segmentation")
-    return [dict(zip(keys, row, strict=True)) for row in rows]
+    names = {"images": "image_id", "labels": "category_id", "scores": "score", "boxes": "bbox"}
+    names |= {"area": "area", "obb": "obb"}
+    columns = {name: side[key].tolist() for key, name in names.items() if key in side}
+    if "rles" in side:
+        columns |= {"segmentation": side["rles"]} | (
+            {} if "scores" in side else {"score": [1] * len(side["rles"])}
+        )
+    if "keypoints" in side:
+        columns["keypoints"] = side["keypoints"].reshape(len(side["labels"]), -1).tolist()
+        columns["num_keypoints"] = (side["keypoints"][..., 2] > 0).sum(1).tolist()
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def _summarize(evaluation: Any, work: Workload) -> list[float]:
-    evaluation.params.maxDets = [1, 10, work.cap]
+    evaluation.params.maxDets = _caps(work)
     evaluation.evaluate()
     evaluation.accumulate()
     evaluation.summarize()

@@ -17,16 +17,26 @@ from torch.utils.data import DataLoader
 from benchmarks import evaluators
 from benchmarks.timing import DEVICE, quiet, race
 from benchmarks.workloads import HEIGHT, WIDTH, Workload, generated
-from lightning_detmap import MeanAP, MeanAPCallback, figures
+from lightning_detmap import MeanAP, MeanAPCallback, Report, figures
 from lightning_detmap.figures.canvas import render, to_png
+from lightning_detmap.figures.data import PlotData
 from lightning_detmap.rules.protocols import PRESETS
 
 
 def updated(work: Workload, method: str = "update", **options: Any) -> MeanAP:
+    options = {"iou_type": work.iou_type, **work.options, **options}
     metric = MeanAP(warn_on_many_detections=False, **options)
     for batch in work.batches():
         getattr(metric, method)(*batch)
     return metric
+
+
+def whole_report(work: Workload) -> Report:
+    """With every analysis that the callback logs or draws."""
+    report = updated(work, confusion_matrix=True, error_analysis=True).report()
+    PlotData.of(report), report.summary(), report.worst_images, report.images_checksum
+    report.suspect_labels, report.missing_labels  # noqa: B018
+    return report
 
 
 class Replay(pl.LightningModule):

@@ -9,11 +9,18 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from tabulate import tabulate
 
 from benchmarks import evaluators
-from benchmarks.timing import DEVICE, race
-from benchmarks.workloads import Workload, generated, voc, with_masks
+from benchmarks.timing import DEVICE, print_row, race
+from benchmarks.workloads import (
+    Workload,
+    federated,
+    generated,
+    rotated,
+    voc,
+    with_keypoints,
+    with_masks,
+)
 
 CASES: dict[str, Callable[[int], Workload]] = {
     "voc": lambda seed: voc(),
@@ -24,11 +31,16 @@ CASES: dict[str, Callable[[int], Workload]] = {
     "large": partial(generated, 50_000, 365, 100),
     "tenth-of-large": partial(generated, 5000, 365, 100),
     "small": lambda seed: replace(generated(200, 80, 100, seed), batch_size=4),
+    "tiny": lambda seed: replace(generated(200, 3, 30, seed), batch_size=4),
     "batches-of-1": lambda seed: replace(generated(5000, 80, 100, seed), batch_size=1),
     "busy-core": partial(generated, 5000, 80, 100),
     "masks": lambda seed: with_masks(generated(200, 80, 50, seed)),
     "odd-shape": lambda seed: replace(generated(2300, 17, 170, seed), batch_size=12),
+    "keypoints": lambda seed: with_keypoints(generated(5000, 1, 20, seed), seed),
+    "rotated": lambda seed: rotated(generated(5000, 15, 100, seed)),
+    "lvis": lambda seed: federated(generated(5000, 1203, 300, seed), 1203, seed),
 }
+COLUMNS = ["ours", *evaluators.PEERS, "torchmetrics"]
 WITH_TORCHMETRICS = {"voc", "100-detections", "small", "masks"}  # it takes minutes on the others
 
 
@@ -41,12 +53,13 @@ def busy_core() -> Iterator[None]:
             process.kill()
 
 
-def run_case(name: str, device: str, seed: int, repeats: int) -> dict[str, object]:
+def run_case(name: str, device: str, seed: int, repeats: int) -> list[object]:
     work = CASES[name](seed).to(device)
-    contestants = {"ours": evaluators.ours, **evaluators.PEERS}
+    peers = evaluators.peers_for(work)
+    contestants = {"ours": evaluators.ours, **peers}
     with busy_core() if name == "busy-core" else contextlib.nullcontext():
         timings = race({key: partial(run, work) for key, run in contestants.items()}, repeats)
-    if name in WITH_TORCHMETRICS:
+    if name in WITH_TORCHMETRICS and repeats > 3:
         timings |= race({"torchmetrics": partial(evaluators.torchmetrics, work)}, 1)
     ours = timings["ours"]
     for peer, timing in timings.items():
@@ -56,8 +69,8 @@ def run_case(name: str, device: str, seed: int, repeats: int) -> dict[str, objec
         np.testing.assert_allclose(
             timing.result[first:], ours.result[first:], rtol=0, atol=tolerance, err_msg=peer
         )
-    ratio = min(timings[peer].ms for peer in evaluators.PEERS) / ours.ms
-    return {"case": name, "ratio": ratio, **{f"{key} ms": t.ms for key, t in timings.items()}}
+    ratio = min(timings[peer].ms for peer in peers) / ours.ms
+    return [name, f"{ratio:.1f}x", *(timings[key].ms if key in timings else "" for key in COLUMNS)]
 
 
 def main() -> None:
@@ -67,13 +80,12 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--repeats", type=int, default=7)
     args = parser.parse_args()
-    rows = []
+    print_row("case", "ratio", *(f"{key} ms" for key in COLUMNS))
     for name in args.cases:
         try:
-            rows.append(run_case(name, args.device, args.seed, args.repeats))
+            print_row(*run_case(name, args.device, args.seed, args.repeats))
         except FileNotFoundError as error:
             print(f"Skipping {name}: {error}")
-    print(tabulate(rows, headers="keys", tablefmt="github", floatfmt=".1f"))
 
 
 if __name__ == "__main__":

@@ -42,3 +42,9 @@ def race(contestants: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str
                 times[name].append(1e3 * (time.perf_counter() - start))
     gc.unfreeze()
     return {name: Timing(statistics.median(times[name][1:]), results[name]) for name in contestants}
+
+
+def print_row(name: str, *cells: object) -> None:
+    """At once, since a whole table takes minutes."""
+    texts = [f"{cell:,.1f}" if isinstance(cell, float) else str(cell) for cell in cells]
+    print(f"{name:<44}", *(f"{text:>15}" for text in texts), flush=True)

@@ -1,8 +1,9 @@
 """Per-image tensors to time on: a recorded set, and generated ones that look like a model's."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ class Workload:
     cap: int = 100
     batch_size: int = 32
     iou_type: str = "bbox"
+    options: dict[str, Any] = field(default_factory=dict)  # further arguments of the metric
 
     def batches(self) -> list[tuple[Images, Images]]:
         size = self.batch_size
@@ -83,9 +85,9 @@ def generated(images: int, classes: int, detections: int, seed: int, crowded: in
     return Workload(preds, targets, cap=detections if crowded else 100)
 
 
-def with_masks(workload: Workload) -> Workload:
+def with_masks(workload: Workload, width: int = WIDTH, height: int = HEIGHT) -> Workload:
     """Replace each box with a dense, image-sized mask of the ellipse inside it."""
-    x, y = torch.arange(WIDTH), torch.arange(HEIGHT)[:, None]
+    x, y = torch.arange(width) * WIDTH / width, torch.arange(height)[:, None] * HEIGHT / height
 
     def convert(image: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         left, top, right, bottom = image["boxes"].T[..., None, None]
@@ -96,6 +98,52 @@ def with_masks(workload: Workload) -> Workload:
 
     preds, targets = [*map(convert, workload.preds)], [*map(convert, workload.targets)]
     return Workload(preds, targets, batch_size=4, iou_type="segm")
+
+
+def with_keypoints(workload: Workload, seed: int) -> Workload:
+    """Seventeen points at fixed places in each box. A third of the targets have none labelled."""
+    noise = torch.Generator().manual_seed(seed)
+    shares = torch.rand(17, 2, generator=noise)
+
+    def convert(image: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        low, high = image["boxes"][:, None, :2], image["boxes"][:, None, 2:]
+        labelled = torch.rand(len(low), 17, 1, generator=noise) < 0.7
+        labelled &= torch.rand(len(low), 1, 1, generator=noise) < 0.67
+        area = {} if "scores" in image else {"area": (high - low).prod(2)[:, 0] / 2}
+        return image | area | {"keypoints": torch.cat([low.lerp(high, shares), 2.0 * labelled], 2)}
+
+    preds, targets = [*map(convert, workload.preds)], [*map(convert, workload.targets)]
+    return Workload(preds, targets, cap=20, iou_type="keypoints")
+
+
+def rotated(workload: Workload) -> Workload:
+    """Each box turns by an angle that depends on its place, so that near boxes turn alike."""
+
+    def convert(image: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        low, high = image["boxes"][:, :2], image["boxes"][:, 2:]
+        centre = (low + high) / 2
+        return image | {"boxes": torch.cat([centre, high - low, centre.sum(1, True) / 3], 1)}
+
+    preds, targets = [*map(convert, workload.preds)], [*map(convert, workload.targets)]
+    return Workload(preds, targets, options={"box_format": "cxcywhr"})
+
+
+def federated(workload: Workload, classes: int, seed: int) -> Workload:
+    """As in LVIS, about ten classes are known to be absent from each image."""
+    rng = np.random.default_rng(seed)
+
+    def convert(image: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        labels = image["labels"].numpy()
+        absent = np.setdiff1d((classes ** rng.random(10)).astype(int) - 1, labels)
+        lists = {
+            "neg_category_ids": absent,
+            "not_exhaustive_category_ids": labels[:1][labels[:1] % 5 == 0],
+        }
+        return image | {key: torch.from_numpy(one) for key, one in lists.items()}
+
+    frequency = {label: "fcr"[3 * label // classes] for label in range(classes)}
+    options = {"protocol": "lvis", "class_frequency": frequency}
+    return Workload(workload.preds, [*map(convert, workload.targets)], cap=300, options=options)
 
 
 def _random_boxes(rng: np.random.Generator, count: int, sides: tuple[int, int]) -> np.ndarray:

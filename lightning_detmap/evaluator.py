@@ -6,7 +6,9 @@ from dataclasses import replace
 import torch
 
 from lightning_detmap.analysis.matches import EpochMatches
+from lightning_detmap.geometry.base import NeedsOptions
 from lightning_detmap.inputs.batch import Batch
+from lightning_detmap.inputs.containers import per_image
 from lightning_detmap.inputs.fields import Annotations
 from lightning_detmap.inputs.reader import read_batch
 from lightning_detmap.inputs.sample_ids import SampleIds
@@ -30,6 +32,7 @@ class Evaluator:
         self._buffer = MatchBuffer(settings, keep_on_cpu)
         self._matches: dict[str, EpochMatches] | None = None
         self._subset_names: set[str] = set()
+        self._row_shapes: dict[str, tuple[int, ...]] = {}
 
     def add(
         self,
@@ -39,12 +42,22 @@ class Evaluator:
         subsets: Subsets | None = None,
     ) -> Batch:
         """Bad input raises a `ValueError`, and adds nothing."""
-        batch = read_batch(preds, targets, self.settings, ids, subsets)
+        settings = self.settings
+        preds = per_image(preds, "preds", settings.fields["preds"])
+        targets = per_image(targets, "target", settings.fields["target"])
+        try:
+            batch = read_batch(preds, targets, settings, ids, subsets)
+        except NeedsOptions as needed:
+            settings = replace(settings, geometry_options=needed.options)
+            batch = read_batch(preds, targets, settings, ids, subsets)
+        if settings.free_keys:
+            self._check_row_shapes(batch)
         if subsets is not None:
             names = self._subset_names.union(*filter(None, batch.subsets))
             check_limit("subsets", len(names))
             self._subset_names = names
-        self._buffer.add_batch(batch)
+        self.settings = settings
+        self._buffer.add_batch(batch, settings)
         self._matches = None
         return batch
 
@@ -92,6 +105,18 @@ class Evaluator:
             )
             for kind, matches in self.matches().items()
         }
+
+    def _check_row_shapes(self, batch: Batch) -> None:
+        """A length that a field leaves free must still be the same in all images."""
+        known = dict(self._row_shapes)
+        for objects in filter(lambda one: any(one.counts), (batch.detections, batch.targets)):
+            for key in self.settings.free_keys & objects.columns.keys():
+                shape = tuple(objects.columns[key].shape[1:])
+                if known.setdefault(key, shape) != shape:
+                    raise ValueError(
+                        f"Expected all {key!r} to have one shape, but got {known[key]} and {shape}"
+                    )
+        self._row_shapes = known
 
     def _refuse_invalid_targets(self, records: MatchRecords) -> None:
         images = records.images

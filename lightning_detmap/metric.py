@@ -57,7 +57,7 @@ class MeanAP(Metric):
 
     Args:
         box_format: How each box's numbers are to be read.
-        iou_type: What to compare: boxes or masks. A tuple scores each of several.
+        iou_type: What to compare: boxes, masks or keypoints. A tuple scores each of several.
         iou_thresholds: By default 0.5 to 0.95 in steps of 0.05.
         rec_thresholds: By default 0 to 1 in steps of 0.01.
         max_detection_thresholds: Caps per image and class. By default 1, 10 and 100.
@@ -67,6 +67,8 @@ class MeanAP(Metric):
         backend: Accepted as in torchmetrics. It has no effect.
         protocol: Whose rules of matching and integration to follow.
         target_box_format: The targets' format, if it is not `box_format`.
+        keypoint_sigmas: How far each point may be off. By default COCO's, for 17 points.
+        class_frequency: "r", "c" or "f" by label, for `map_rare` and so on, as in LVIS.
         fitness_weights: Weights by score name. By default `{"map_50": 0.1, "map": 0.9}`.
         uncap_dense: Lift the cap in an image and class that has more targets than the cap. By
             default only the callbacks do, and only without `max_detection_thresholds`.
@@ -107,6 +109,8 @@ class MeanAP(Metric):
         *,
         protocol: ProtocolName = "coco",
         target_box_format: BoxFormat | None = None,
+        keypoint_sigmas: Sequence[float] | None = None,
+        class_frequency: Mapping[int, str] | None = None,
         fitness_weights: Mapping[str, float] | None = None,
         uncap_dense: bool | None = None,
         area_ranges: Mapping[str, Sequence[float]] | None = None,
@@ -125,12 +129,13 @@ class MeanAP(Metric):
             caps=max_detection_thresholds,
             uncap_dense=uncap_dense,
             area_ranges=area_ranges,
+            class_frequency=class_frequency,
         )
         settings = Settings(
             rules,
             given,
             read_iou_types(iou_type),
-            read_geometry_options(box_format, target_box_format),
+            read_geometry_options(box_format, target_box_format, keypoint_sigmas),
             average,
             extended_summary,
             confusion_matrix,
@@ -177,8 +182,8 @@ class MeanAP(Metric):
         """Add a batch.
 
         Args:
-            preds: A dict per image, with `labels` (n,), `scores` (n,), and `boxes` (n, 4) or
-                `masks` (n, H, W). Or one dict of those, batched and padded.
+            preds: A dict per image, with `labels` (n,), `scores` (n,), and `boxes` (n, 4, 5 or 8),
+                `masks` (n, H, W) or `keypoints` (n, K, 2 or 3). Or one dict of those, batched.
             target: The same without `scores`. `iscrowd`, `area` and `difficult` (n,) are optional.
             sample_ids: An integer or a string per image. Equal ids count once, and ids order
                 tied scores.
@@ -306,8 +311,9 @@ class MeanAP(Metric):
             self._warned.add("cap")
             rank_zero_warn(
                 f"Encountered more than {min(caps)} detections in a single image. Only the best "
-                f"{min(caps)} of each class count: raise `max_detection_thresholds` if that is too "
-                "few, or set `warn_on_many_detections=False`."
+                f"{min(caps)} of each {self.settings.protocol.cap_scope} count: raise "
+                "`max_detection_thresholds` if that is too few, or "
+                "set `warn_on_many_detections=False`."
             )
 
     # Ranks

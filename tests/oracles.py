@@ -11,7 +11,7 @@ from pycocotools.cocoeval import COCOeval
 THRESHOLDS = np.linspace(0.5, 0.95, 10)
 
 
-def pycocotools(preds, targets, box_format="xyxy", **params):
+def pycocotools(preds, targets, box_format="xyxy", iou_type="bbox", **params):
     """Its `precision` and `recall` arrays, with NaN for -1."""
     labels = sorted({label for image in preds + targets for label in image["labels"].tolist()})
 
@@ -21,7 +21,8 @@ def pycocotools(preds, targets, box_format="xyxy", **params):
             for i, (x, y, w, h) in enumerate(image["boxes"].tolist()):
                 if box_format == "xyxy":
                     w, h = w - x, h - y
-                own = {key: image[key][i].item() for key in image.keys() - {"boxes", "masks"}}
+                own = {key: image[key][i].tolist() for key in image.keys() - {"boxes", "masks"}}
+                points = np.reshape(own.get("keypoints", []), (-1, 3))
                 rows.append(
                     {
                         "id": len(rows) + 1,
@@ -31,6 +32,8 @@ def pycocotools(preds, targets, box_format="xyxy", **params):
                         "area": own.get("area") or w * h,
                         "iscrowd": own.get("iscrowd", 0),
                         "score": own.get("scores"),
+                        "keypoints": points.flatten().tolist(),
+                        "num_keypoints": int((points[:, 2] > 0).sum()),
                     }
                 )
         coco = COCO()
@@ -43,7 +46,7 @@ def pycocotools(preds, targets, box_format="xyxy", **params):
         return coco
 
     with contextlib.redirect_stdout(io.StringIO()):
-        evaluation = COCOeval(dataset(targets), dataset(preds), "bbox")
+        evaluation = COCOeval(dataset(targets), dataset(preds), iou_type)
         vars(evaluation.params).update(params)
         evaluation.evaluate()
         evaluation.accumulate()

@@ -103,4 +103,26 @@ def recorded(folder, device="cpu"):
         keys = [key.removeprefix(prefix) for key in keys]
         return [dict(zip(keys, image, strict=True)) for image in zip(*parts, strict=True)]
 
-    return side("pred_"), side("target_")
+    preds, targets = side("pred_"), side("target_")
+    for name in ("neg", "not_exhaustive") if "neg_image" in columns else ():
+        for image, listed in zip(targets, side(f"{name}_"), strict=True):
+            image[f"{name}_category_ids"] = listed["labels"]
+    return preds, targets
+
+
+def add_keypoints(images, count=17):
+    """At fixed places in each box. Some targets have few labelled points, or none."""
+    rng = np.random.default_rng(count)
+    shares = torch.from_numpy(rng.random((count, 2))).float()
+    for image in images:
+        low, high = image["boxes"][:, None, :2], image["boxes"][:, None, 2:]
+        labelled = rng.random((len(low), count, 1)) < rng.choice([0, 0.5, 1], (len(low), 1, 1))
+        image["keypoints"] = torch.cat([low.lerp(high, shares), 2.0 * torch.tensor(labelled)], 2)
+    return images
+
+
+def add_label_lists(targets):
+    for index, image in enumerate(targets):
+        image["neg_category_ids"] = torch.tensor([0, 7][: index % 3]).long()
+        image["not_exhaustive_category_ids"] = torch.tensor([3][: index % 2]).long()
+    return targets

@@ -32,7 +32,7 @@ def class_counts(matches: EpochMatches, of: ModeMatches | None = None) -> ClassC
     groups, sizes = take(groups, nonzero((ranking.target_ranges & 1).bool())).unique(
         return_counts=True
     )
-    excess = (sizes - (rules.cap or 2**62)).clamp_(min=0)
+    excess = (sizes - (rules.class_cap or 2**62)).clamp_(min=0)
     lifted = excess.sign() * rules.uncap_dense
     per_group = torch.stack([torch.ones_like(sizes), excess * (1 - lifted), lifted])
     per_class = per_group.new_zeros((3, classes)).index_add_(1, groups % max(classes, 1), per_group)

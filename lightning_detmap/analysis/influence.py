@@ -35,12 +35,13 @@ def influence(matches: EpochMatches, weights: Mapping[str, float]) -> np.ndarray
     cells = np.zeros(mode.quantities["ap"].shape)  # each AP's weight, by range, threshold and class
     for name, weight in weights.items():
         spec = table.get(name)
-        if not spec or spec.quantity != "ap" or not has_targets[spec.row].any():
+        if not spec or spec.quantity != "ap" or (spec.labels is not None and mode.mode.pooled):
+            return undefined
+        classes = has_targets[spec.row] & spec.is_among(mode.labels)
+        if not classes.any():
             return undefined
         averaged = cells[spec.row, spec.thresholds]
-        averaged += (
-            has_targets[spec.row] * weight / scale / len(averaged) / has_targets[spec.row].sum()
-        )
+        averaged += classes * weight / scale / len(averaged) / classes.sum()
     if int(records.targets.counts.count_nonzero()) < _FEWEST_IMAGES:
         return undefined
     in_ranges = (
@@ -81,8 +82,9 @@ def _within_range(mode: ModeMatches, area_range: int, weights: Tensor) -> Tensor
 
     # A class that only one image has leaves the mean along with that image.
     remain, target_remain = others(group, ranking.class_at), others(target_group, target_class)
-    defined = (curves.targets > 0).sum()
-    above_mean = (weights * (ap - ap.sum(1, keepdim=True) / defined)).sum(0)
+    defined = weights.bool().any(0).sum()
+    mean = ((weights * ap).sum(1, keepdim=True) / weights.sum(1, keepdim=True)).nan_to_num_(0, 0, 0)
+    above_mean = (weights * (ap - mean)).sum(0)
     if_alone = above_mean * defined / (defined - 1).clamp(min=1) / curves.targets.clamp(min=1)
     of_targets = torch.where(
         target_remain > 0,

@@ -35,6 +35,11 @@ class ModeMatches:
         """Its column in the detections' ranges."""
         return self.settings.modes.index(self.mode)
 
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """(classes,) on the host."""
+        return self.ranking.classes.cpu().numpy()
+
     def traced(self, ranges: range) -> TracedMatches:
         """Only the curves over all areas are kept, as several analyses need them."""
         return self._over_all_areas if ranges == range(1) else trace_curves(self.ranking, ranges)

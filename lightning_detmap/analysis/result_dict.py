@@ -29,7 +29,7 @@ def result_dict(
                 extended |= {
                     prefix + k: one for k, one in extended_summary(matches, device).items()
                 }
-            labels = matches.by_class.ranking.classes.tolist()
+            labels = matches.by_class.labels.tolist()
     fitnesses = [values[matches.settings.type_prefix(kind) + "fitness"] for kind in by_type]
     values["fitness"] = sum(fitnesses) / len(fitnesses)
     fits = not labels or -(2**31) <= labels[0] <= labels[-1] < 2**31

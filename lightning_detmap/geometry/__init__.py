@@ -5,15 +5,19 @@ from typing import Literal
 
 from lightning_detmap.geometry.base import Geometry, GeometryOptions
 from lightning_detmap.geometry.boxes import BoxGeometry
+from lightning_detmap.geometry.keypoints import KeypointGeometry
 from lightning_detmap.geometry.masks import MaskGeometry
+from lightning_detmap.geometry.rotated import RotatedGeometry
 from lightning_detmap.rules.protocols import EvalProtocol
 
 GEOMETRIES: list[type[Geometry]] = [
     BoxGeometry,
+    RotatedGeometry,
     MaskGeometry,
+    KeypointGeometry,
 ]
 
-IouType = Literal["bbox", "segm"]
+IouType = Literal["bbox", "segm", "keypoints"]
 DEFAULT_IOU_TYPE: IouType = "bbox"
 
 

@@ -8,10 +8,10 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from lightning_detmap.geometry.box_formats import BoxFormat
+from lightning_detmap.geometry.box_formats import BoxFormat, is_rotated
 from lightning_detmap.geometry.coco_entries import CocoEntry
 from lightning_detmap.inputs.batch import Objects
-from lightning_detmap.inputs.fields import Field, Side
+from lightning_detmap.inputs.fields import SIDES, Field, Side
 from lightning_detmap.ops.indexing import take
 from lightning_detmap.results import Outline
 from lightning_detmap.rules.protocols import EvalProtocol
@@ -25,9 +25,26 @@ class GeometryOptions:
 
     box_format: BoxFormat = "xyxy"
     target_box_format: BoxFormat | None = None
+    keypoint_sigmas: tuple[float, ...] | None = None
+    has_met_rotated: bool = False  # boxes that state a rotated format of their own
+
+    @property
+    def is_rotated(self) -> bool:
+        return self.has_met_rotated or any(is_rotated(self.format_of(side)) for side in SIDES)
 
     def format_of(self, side: Side) -> BoxFormat:
         return (self.target_box_format if side == "target" else None) or self.box_format
+
+
+class NeedsOptions(ValueError):
+    """From a field's `mend`, for input that says itself that other options apply to it."""
+
+    def __init__(self, message: str, options: GeometryOptions) -> None:
+        super().__init__(message)
+        self.options = options
+
+    def __reduce__(self) -> tuple:
+        return ValueError, self.args
 
 
 @dataclass
@@ -51,11 +68,10 @@ class Shapes:
 
 
 class Window(NamedTuple):
-    """A pair can reach the threshold only if its positions are within the detection's reach."""
+    """An interval for each object. A pair can reach the threshold only if theirs overlap."""
 
-    position: Tensor  # (detections,) float64
-    reach: Tensor  # (detections,)
-    target_position: Tensor  # (targets,) float64
+    low: Tensor  # (n,) float64
+    high: Tensor
 
 
 @dataclass
@@ -94,7 +110,7 @@ class Geometry(ABC, Generic[S]):
     def similarity(self, pairs: ShapePairs[S], rules: EvalProtocol) -> Tensor:
         """(pairs,) from 0 to 1, in `rules.dtype`. It is what the IoU thresholds apply to."""
 
-    def window(self, detections: S, targets: S, axis: int, threshold: float) -> Window | None:
+    def window(self, shapes: S, side: Side, axis: int, threshold: float) -> Window | None:
         """On axis 0 or 1, to leave out pairs that can't match. Without one, all are compared."""
         return None
 

@@ -1,7 +1,7 @@
 """Axis-aligned boxes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,18 +11,28 @@ from typing_extensions import override
 
 from lightning_detmap.geometry.base import (
     Geometry,
+    GeometryOptions,
+    NeedsOptions,
     ShapePairs,
     Shapes,
     Window,
     intersection_over_union,
 )
-from lightning_detmap.geometry.box_formats import CORNER_FORMATS, from_xyxy, stated_format, to_xyxy
+from lightning_detmap.geometry.box_formats import (
+    CORNER_FORMATS,
+    from_xyxy,
+    is_rotated,
+    stated_format,
+    to_xyxy,
+)
 from lightning_detmap.geometry.coco_entries import CocoEntry, box_of
 from lightning_detmap.inputs.batch import Objects
 from lightning_detmap.inputs.fields import SIDES, Field, Side
 from lightning_detmap.ops.devices import working_device
 from lightning_detmap.ops.indexing import take
 from lightning_detmap.rules.protocols import EvalProtocol
+
+_ADVICE = "Rotated boxes need box_format='cxcywhr', 'xywhr' or 'xyxyxyxy'."
 
 
 @dataclass
@@ -35,6 +45,14 @@ class Boxes(Shapes):
     def edges(self, axis: int) -> tuple[Tensor, Tensor]:
         return (self.top, self.bottom) if axis else (self.left, self.right)
 
+    def shared_length(
+        self, targets: "Boxes", pairs: ShapePairs, axis: int, extra: int = 0
+    ) -> Tensor:
+        low, high = (take(edge, pairs.detection) for edge in self.edges(axis))
+        floor, ceiling = (take(edge, pairs.target) for edge in targets.edges(axis))
+        length = high.clamp_(max=ceiling).sub_(low.clamp_(min=floor))
+        return (length.add_(extra) if extra else length).clamp_(min=0)
+
     @override
     def has_extent(self) -> Tensor:
         return (self.right > self.left) & (self.bottom > self.top)
@@ -45,9 +63,15 @@ class BoxGeometry(Geometry[Boxes]):
     is_in_torchmetrics = True
 
     @override
+    @classmethod
+    def serves(cls, options: GeometryOptions) -> bool:
+        return not options.is_rotated
+
+    @override
     def fields(self) -> Sequence[Field]:
         return [
-            Field("boxes", (4,), (side,), mend=partial(self._in_format_of, side)) for side in SIDES
+            Field("boxes", (4,), (side,), mend=partial(self._in_format_of, side), advice=_ADVICE)
+            for side in SIDES
         ]
 
     @override
@@ -72,21 +96,20 @@ class BoxGeometry(Geometry[Boxes]):
 
     @override
     def similarity(self, pairs: ShapePairs[Boxes], rules: EvalProtocol) -> Tensor:
-        def shared_length(axis: int) -> Tensor:
-            low, high = (take(edge, pairs.detection) for edge in pairs.detections.edges(axis))
-            floor, ceiling = (take(edge, pairs.target) for edge in pairs.targets.edges(axis))
-            length = high.clamp_(max=ceiling).sub_(low.clamp_(min=floor))
-            return length.add_(self.protocol.extra_pixel).clamp_(min=0)
-
-        return intersection_over_union(shared_length(0).mul_(shared_length(1)), pairs, rules)
+        width, height = (
+            pairs.detections.shared_length(pairs.targets, pairs, axis, self.protocol.extra_pixel)
+            for axis in (0, 1)
+        )
+        return intersection_over_union(width.mul_(height), pairs, rules)
 
     @override
-    def window(self, detections: Boxes, targets: Boxes, axis: int, threshold: float) -> Window:
-        # Along one axis, twice the centres' distance is at most union - intersection, the union
-        # at most intersection / IoU, and the intersection at most the detection's side.
-        (low, high), (target_low, target_high) = detections.edges(axis), targets.edges(axis)
-        reach = (high - low).add_(self.protocol.extra_pixel).mul_(1 / threshold - 1)
-        return Window(low.double() + high, reach, target_low.double() + target_high)
+    def window(self, shapes: Boxes, side: Side, axis: int, threshold: float) -> Window:
+        # The IoU along one axis is at least the boxes' own. So the shared length is at least
+        # threshold / (1 + threshold) of both sides together, and the sides' middles overlap.
+        low, high = (edge.double() for edge in shapes.edges(axis))
+        high = high + self.protocol.extra_pixel if self.protocol.extra_pixel else high
+        share = threshold / (1 + threshold)
+        return Window(low.lerp(high, share), high.lerp(low, share))
 
     @override
     def invalid_targets(self) -> tuple[str, str]:
@@ -116,6 +139,9 @@ class BoxGeometry(Geometry[Boxes]):
 
     def _in_format_of(self, side: Side, given: Any, boxes: Tensor) -> Tensor:
         stated, wanted = stated_format(given), self.options.format_of(side)
+        if is_rotated(stated):
+            rotated = replace(self.options, has_met_rotated=True)
+            raise NeedsOptions(f"These boxes are {stated!r}. {_ADVICE}", rotated)
         if stated in ("", wanted) or boxes.shape[1:] != (4,):
             return boxes
         exact = boxes.to(working_device(boxes.device)).double()

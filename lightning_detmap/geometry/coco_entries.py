@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 CocoEntry = Mapping[str, Any]  # an annotation, a result or an image
+FLAGS = ("iscrowd", "ignore")  # of an annotation
 
 
 def number(entry: CocoEntry, key: str) -> float:

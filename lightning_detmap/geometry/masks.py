@@ -126,10 +126,9 @@ class MaskGeometry(Geometry[Masks]):
         return intersection_over_union(shared, pairs, rules)
 
     @override
-    def window(self, detections: Masks, targets: Masks, axis: int, threshold: float) -> Window:
+    def window(self, shapes: Masks, side: Side, axis: int, threshold: float) -> Window:
         """Masks that overlap well have similar areas."""
-        position, target_position = (one.area.clamp(min=1).log() for one in (detections, targets))
-        return Window(position, torch.full_like(position, 1 / threshold).log_(), target_position)
+        return Window(shapes.area * threshold, shapes.area)
 
     @override
     def invalid_targets(self) -> None:

@@ -69,7 +69,7 @@ def join_objects(
     columns: dict[str, Any] = {}
     for field in fields:
         pieces: list[Any] = [part.columns.get(field.key) for part in parts]
-        if field.pack:
+        if field.in_parts:
             columns[field.key] = list(chain.from_iterable(pieces))
         elif not field.optional or any(piece is not None for piece in pieces):
             columns[field.key] = column(pieces, field.fixed_row_shape)

@@ -1,6 +1,5 @@
 """The table of fields in an image's dict. Both readers follow it."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,7 +25,10 @@ class Field:
         sides: Whose dicts have it.
         optional: It is zero in the images that lack it.
         mend: `(value as given, its tensor) -> tensor`, before the shape is checked. The fast
-            reader leaves tensor subclasses to it, since they may state a format of their own.
+            reader calls it with None for a whole batch, and only if the shape does not fit. It
+            declines tensor subclasses, since they may state a format of their own.
+        advice: Goes after the error for a wrong shape.
+        per_image: It is one list of labels for the whole image.
         pack: For values too large to keep as they are: `(preds, targets)`, a tensor per image
             each, to two lists of parts. Each part has a `cost`, which is its matching's in boxes.
     """
@@ -36,6 +38,8 @@ class Field:
     sides: tuple[Side, ...] = SIDES
     optional: bool = False
     mend: Callable[[Any, Tensor], Tensor] | None = None
+    advice: str = ""
+    per_image: bool = False
     pack: Callable[[list[Tensor], list[Tensor]], tuple[list, list]] | None = None
 
     @cached_property
@@ -44,14 +48,25 @@ class Field:
         return tuple(0 if isinstance(length, str) else length for length in self.row_shape)
 
     @cached_property
-    def row_size(self) -> int:
-        return math.prod(self.fixed_row_shape)
+    def in_parts(self) -> bool:
+        """Whether its column is a list of parts, not one tensor."""
+        return bool(self.pack) or self.per_image
+
+    def fits(self, row_shape: Sequence[int]) -> bool:
+        return len(row_shape) == len(self.row_shape) and all(
+            isinstance(wanted, str) or length == wanted
+            for length, wanted in zip(row_shape, self.row_shape, strict=True)
+        )
 
 
 LABELS = Field("labels")  # read first, since it gives the number of objects
 SCORES = Field("scores", sides=("preds",))
 AREA = Field("area", sides=("target",), optional=True)
 RESULT_AREA = Field("result_area", sides=("preds",), optional=True)  # as pycocotools reads a file
+LABEL_LISTS = tuple(
+    Field(key, sides=("target",), optional=True, per_image=True)
+    for key in ("neg_category_ids", "not_exhaustive_category_ids")
+)
 
 
 def field_table(
@@ -59,7 +74,7 @@ def field_table(
 ) -> dict[Side, tuple[Field, ...]]:
     """Each side's fields besides the labels."""
     flags = [Field(rules.flag_key, sides=("target",), optional=True)] if rules.flag_key else []
-    fields = [*of_geometries, SCORES, AREA, RESULT_AREA, *flags]
+    fields = [*of_geometries, SCORES, AREA, RESULT_AREA, *flags, *LABEL_LISTS * rules.is_federated]
     # Where two geometries read one key, the one that requires it comes last and so decides.
     fields.sort(key=lambda field: not field.optional)
     return {

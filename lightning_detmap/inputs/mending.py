@@ -1,6 +1,7 @@
 """The mending reader: image by image, it tidies what it can and says what is wrong otherwise."""
 
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -28,13 +29,13 @@ class FieldReader:
         self._side, self._images = side, images
 
     def objects(self, fields: Sequence[Field]) -> Objects:
-        """With every field but the packed ones."""
+        """With every field but those that come in parts."""
         labels = [self._labels(image) for image in range(len(self._images))]
         counts = [part.numel() for part in labels]
         columns = {
             field.key: _join(self.tensors(field, counts), field)
             for field in fields
-            if not field.pack
+            if not field.in_parts
             and (not field.optional or any(field.key in image for image in self._images))
         }
         return Objects(counts, _join(labels, LABELS), columns)
@@ -62,12 +63,12 @@ class FieldReader:
         if field.mend:
             value = field.mend(self._images[image][field.key], value)
         wanted = (count, *field.row_shape)
-        if (reshaped := _reshaped(value, wanted)) is None:
+        if (reshaped := _reshaped(value, count, field)) is None:
             shape = str(wanted).replace("'", "")
             error = self._wrong_shape(image, field, f"{shape} like its labels", value)
             if field.optional and value.ndim and len(value) > count:
                 raise ValueError(f"{error}. {_LEFT_BEHIND}")
-            raise error
+            raise ValueError(f"{error}. {field.advice}") if field.advice else error
         return reshaped
 
     def _tensor(self, image: int, field: Field) -> Tensor:
@@ -92,17 +93,20 @@ class FieldReader:
         )
 
 
-def _reshaped(value: Tensor, wanted: tuple[int | str, ...]) -> Tensor | None:
+def _reshaped(value: Tensor, count: int, field: Field) -> Tensor | None:
     """Axes of length 1 may be lacking or extra, as in (n, 1) scores or (n, 1, H, W) masks."""
-    fixed = [length for length in wanted if isinstance(length, int)]
-    split = value.ndim - (len(wanted) - len(fixed))
+    fixed = [*takewhile(lambda length: isinstance(length, int), (count, *field.row_shape))]
+    split = value.ndim - (1 + len(field.row_shape) - len(fixed))
     if split < 0 or [n for n in value.shape[:split] if n != 1] != [n for n in fixed if n != 1]:
         return None
-    return value.reshape(*fixed, *value.shape[split:])
+    value = value.reshape(*map(int, fixed), *value.shape[split:])
+    return value if field.fits(value.shape[1:]) else None
 
 
 def _join(parts: list[Tensor], field: Field) -> Tensor:
     filled = [widen(part, field) for part in parts if part.numel()]
     if not filled:
         return widen(torch.zeros((0, *field.fixed_row_shape), device="cpu"), field)
+    if len(shapes := {tuple(part.shape[1:]) for part in filled}) > 1:
+        raise ValueError(f"Expected all {field.key!r} to have one shape, but got {sorted(shapes)}")
     return torch.cat([part.to(filled[0].device) for part in filled])

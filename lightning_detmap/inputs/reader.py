@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from lightning_detmap.inputs.batch import Batch, Objects
-from lightning_detmap.inputs.containers import per_image
 from lightning_detmap.inputs.fields import LABELS, Annotations, Field, Side, has_fractions, widen
+from lightning_detmap.inputs.label_lists import read_label_lists
 from lightning_detmap.inputs.mending import FieldReader
 from lightning_detmap.inputs.sample_ids import SampleIds, read_ids
 from lightning_detmap.inputs.subsets import Subsets, read_subsets
@@ -33,8 +33,6 @@ def read_batch(
     subsets: Subsets | None = None,
 ) -> Batch:
     of_preds, of_target = settings.fields["preds"], settings.fields["target"]
-    if type(preds) is not list or type(target) is not list:
-        preds, target = per_image(preds, "preds", of_preds), per_image(target, "target", of_target)
     detections = _read_fast(preds, of_preds) or FieldReader("preds", preds).objects(of_preds)
     targets = _read_fast(target, of_target) or FieldReader("target", target).objects(of_target)
     if len(preds) != len(target):
@@ -51,6 +49,8 @@ def read_batch(
             )
             detections.columns[field.key], targets.columns[field.key] = packed
             cost += sum(part.cost for parts in packed for part in parts)
+    if settings.protocol.is_federated:
+        targets.columns |= read_label_lists(target)
     return Batch(
         detections, targets, read_ids(ids, len(preds)), read_subsets(subsets, len(preds)), cost
     )
@@ -64,6 +64,8 @@ def read_side(images: Annotations, side: Side, settings: Settings) -> Objects:
         if field.pack:
             tensors = reader.tensors(field, objects.counts)
             objects.columns[field.key], _ = field.pack(tensors, [one[:0] for one in tensors])
+    if settings.protocol.is_federated and side == "target":
+        objects.columns |= read_label_lists(images)
     return objects
 
 
@@ -77,19 +79,21 @@ def _read_fast(images: Annotations, fields: Sequence[Field]) -> Objects | None:
             labels = _widened(labels, parts, LABELS)
         columns, tidy = {}, labels.ndim == 1
         for field in fields:
-            key, size = field.key, field.row_size
-            if field.pack or (field.optional and key not in keys):
+            key = field.key
+            if field.in_parts or (field.optional and key not in keys):
                 continue
             parts = [image[key] for image in images]
             column, sizes = _cat(parts), [*map(_numel, parts)]
-            if size == 1:
-                tidy &= column.ndim == 1 and sizes == counts
-            else:
-                tidy &= column.shape[1:] == field.row_shape and sizes == [size * n for n in counts]
-            if field.mend:
-                tidy &= {*map(type, parts)} == _PLAIN
             if column.dtype not in _WIDE_FLOATS or column.requires_grad:
                 column = _widened(column, parts, field)
+            row_shape = column.shape[1:]
+            size = row_shape.numel()
+            tidy &= sizes == (counts if size == 1 else [size * n for n in counts])
+            if field.mend:
+                tidy &= {*map(type, parts)} == _PLAIN
+            if tidy and row_shape != field.row_shape:
+                column = field.mend(None, column) if field.mend else column
+                tidy = field.fits(column.shape[1:]) and len(column) == len(labels)
             columns[key] = column
     except (LookupError, TypeError, ValueError, RuntimeError):
         return None

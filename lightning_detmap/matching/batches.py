@@ -40,8 +40,8 @@ def match_batches(
         detections, targets = batch.detections, batch.targets
         matches, similarities, ranges, crossed = {}, {}, [], {}
         for mode in settings.modes:
-            valid = detections.shapes[mode.iou_type].valid
-            grouped = group_detections(batch, mode, settings.rules[mode.iou_type], valid)
+            rules, eligible = settings.rules[mode.iou_type], batch.eligible[mode.iou_type]
+            grouped = group_detections(batch, mode, rules, eligible)
             assignment = match_groups(batch, grouped)
             matches[str(mode)] = _match_table(batch, grouped, assignment)
             ranges.append(_detection_ranges(batch, mode, grouped))
@@ -115,6 +115,8 @@ def _detection_ranges(batch: PreparedBatch, mode: MatchMode, grouped: GroupedDet
     ranges = area_ranges(batch.detections.area(mode.iou_type, RESULT_AREA), grouped.rules)
     # An invalid detection has no area to trust, so it is a false positive in every range.
     ranges.index_fill_(0, nonzero(~shapes.valid), (1 << len(grouped.rules.area_bounds)) - 1)
+    if mode.iou_type in batch.excused:
+        ranges *= ~batch.excused[mode.iou_type]
     return ranges.index_fill_(0, grouped.over_cap, 0)
 
 

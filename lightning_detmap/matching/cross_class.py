@@ -44,7 +44,7 @@ def cross_class_tables(
     has_target = bits.at_operating_iou((assignment.true_positives | assignment.ignored).T)
     is_matched = torch.zeros_like(ranges, dtype=torch.bool).scatter_(0, by_class.rows, has_target)
     counts = (ranges & 1).bool()
-    eligible = batch.detections.shapes[iou_type].valid & (counts | is_matched)
+    eligible = batch.eligible[iou_type] & (counts | is_matched)
     lowest = BACKGROUND_IOU if settings.error_analysis else CONFUSION_IOU
     pooled_rules = replace(rules, iou_thresholds=(lowest,), caps=(), strict=False, next_best=True)
     grouped = group_detections(batch, MatchMode(iou_type, pooled=True), pooled_rules, eligible)

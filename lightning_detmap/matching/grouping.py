@@ -1,5 +1,7 @@
 """Detections in the order in which they choose targets. A group is one image and class."""
 
+from functools import partial
+from math import inf
 from typing import NamedTuple
 
 import torch
@@ -7,7 +9,7 @@ from torch import Tensor
 
 from lightning_detmap.geometry.base import Geometry, ShapePairs, Shapes, Window
 from lightning_detmap.matching.prepared import PreparedBatch
-from lightning_detmap.ops.indexing import nonzero, position_in_run, small_codes, take
+from lightning_detmap.ops.indexing import nonzero, pair_codes, position_in_run, take
 from lightning_detmap.ops.sorting import falling_keys, sort_order
 from lightning_detmap.rules.protocols import EvalProtocol
 from lightning_detmap.rules.settings import MatchMode
@@ -23,7 +25,7 @@ class GroupedDetections(NamedTuple):
     """The detections that may match, by group and then by falling confidence."""
 
     rows: Tensor  # (n,) of the batch
-    turn: Tensor  # (n,) within the group: 0 chooses first
+    turn: Tensor  # (n,) within the cap's scope: 0 chooses first
     over_cap: Tensor  # rows of the batch that the detection cap drops
     groups: Groups
     shapes: Shapes  # (n)
@@ -37,10 +39,16 @@ class GroupedDetections(NamedTuple):
         pairs = ShapePairs(self.shapes, self.target_shapes, detection, target, is_crowd)
         return self.geometry.similarity(pairs, self.rules)
 
-    def window(self, axis: int, threshold: float) -> Window | None:
-        if threshold <= 0:
+    def windows(self, axis: int, threshold: float) -> tuple[Window, Window] | None:
+        """The detections' and the targets'. A crowd can match from any distance."""
+        window = partial(self.geometry.window, axis=axis, threshold=threshold)
+        ours = window(self.shapes, "preds") if threshold > 0 else None
+        if not ours or not (theirs := window(self.target_shapes, "target")):
             return None
-        return self.geometry.window(self.shapes, self.target_shapes, axis, threshold)
+        if self.crowds is not None:
+            low, high = theirs
+            theirs = Window(low.masked_fill(self.crowds, -inf), high.masked_fill(self.crowds, inf))
+        return ours, theirs
 
 
 def group_detections(
@@ -50,16 +58,16 @@ def group_detections(
     groups = _groups(batch, mode.pooled)
     # Most detections have no target of their class in their image, and need no sorting.
     matters = torch.bincount(groups.targets, minlength=groups.total).bool()
-    cap = rules.cap or batch.most_detections
+    cap = rules.class_cap or batch.most_detections
     capped = batch.most_detections > cap
     if capped:
         matters |= torch.bincount(groups.detections, minlength=groups.total) > cap
     rows = take(matters, groups.detections)
-    rows = nonzero(rows if rules.cap else rows & eligible)
+    rows = nonzero(rows if rules.class_cap else rows & eligible)
     group = take(groups.detections, rows)
     order = sort_order(group, *falling_keys(take(batch.confidences, rows)))
     rows, group = take(rows, order), take(group, order)
-    turn = position_in_run(group)
+    turn = position_in_run(group) if batch.image_turn is None else take(batch.image_turn, rows)
     keep, over_cap = take(eligible, rows), rows[:0]
     if capped:
         beyond = turn >= cap
@@ -83,12 +91,8 @@ def group_detections(
 
 
 def _groups(batch: PreparedBatch, pooled: bool) -> Groups:
-    groups = [batch.detections.image, batch.targets.image]
-    if not pooled:
-        codes, labels = small_codes(batch.detections.labels, batch.targets.labels)
-        groups = [
-            code.add(image, alpha=labels.shape[0])
-            for code, image in zip(codes, groups, strict=True)
-        ]
-    (detections, targets), used = small_codes(*groups)
-    return Groups(detections, targets, used.shape[0])
+    sides = batch.detections, batch.targets
+    if pooled:
+        return Groups(sides[0].image, sides[1].image, sides[0].counts.shape[0])
+    (detections, targets), total = pair_codes(*((one.image, one.labels) for one in sides))
+    return Groups(detections, targets, total)

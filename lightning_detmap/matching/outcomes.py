@@ -31,13 +31,15 @@ def match_outcomes(
     cpu, rules = torch.device("cpu"), settings.rules[iou_type]
     with engine_mode(cpu):
         batch = PreparedBatch(join_batches([given], settings.fields, cpu), settings)
-        shown = batch.detections.shapes[iou_type].valid & (batch.confidences >= confidence)
+        shown = batch.eligible[iou_type] & (batch.confidences >= confidence)
         grouped = group_detections(batch, settings.headline(iou_type), rules, shown)
         is_true, is_ignored, taken = (
             threshold_bits(rules, cpu).at_operating_iou(words.T)
             for words in match_groups(batch, grouped)[:3]
         )
         shown[torch.cat([grouped.rows[is_true | is_ignored], grouped.over_cap])] = False
+        if iou_type in batch.excused:
+            shown &= ~batch.excused[iou_type]
         counted = batch.counted(iou_type)
         return MatchOutcomes(
             _given_rows(batch.detections, grouped.rows[is_true]),

@@ -14,6 +14,7 @@ from lightning_detmap.ops.indexing import (
     nonzero,
     offsets,
     starts_run,
+    sum_by,
     take,
 )
 from lightning_detmap.ops.sorting import falling_keys, sort_order
@@ -22,6 +23,7 @@ from lightning_detmap.rules.protocols import EvalProtocol
 _PAIRS_AT_ONCE = 1 << 17
 _PARTS_AT_ONCE = 16  # many small results between large temporaries fragment the heap
 _DENSE = 8  # targets per detection, from which strips pay
+_LONG = 4  # times the mean length of a window
 _SLACK = 0.999  # windows are a little too wide, so that rounding can't lose a pair
 
 
@@ -74,23 +76,20 @@ def candidate_pairs(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Detection and target of the pairs that might reach `threshold`. At 0, all, in order."""
     runs = _whole_groups(grouped.groups)
-    if window := grouped.window(1, threshold * _SLACK):
+    if windows := grouped.windows(1, threshold * _SLACK):
         is_dense = runs.counts.sum() > _DENSE * runs.counts.shape[0]
-        if is_dense and (across := grouped.window(0, threshold * _SLACK)):
-            runs = _strips(grouped.groups, across, grouped.crowds)
-        listed = window.target_position
-        if grouped.crowds is not None:
-            listed = listed.masked_fill(grouped.crowds, torch.nan)  # never too far
-        listed = take(listed, runs.targets)
+        if is_dense and (across := grouped.windows(0, threshold * _SLACK)):
+            runs = _strips(grouped.groups, *across)
+        (low, high), (floor, ceiling) = windows[0], (take(end, runs.targets) for end in windows[1])
     width = runs.per_detection
     per_detection = runs.counts if width == 1 else runs.counts.view(-1, width).sum(1)
     for part in bounded_slices(per_detection, _PAIRS_AT_ONCE):
         rows = slice(part.start * width, part.stop * width)
         run, entry = expand_runs(runs.first[rows], runs.counts[rows])
         detection = run if width == 1 else run // width
-        if window:
-            distance = take(listed, entry).sub_(take(window.position[part], detection)).abs_()
-            near = nonzero((distance > take(window.reach[part], detection)).logical_not_())
+        if windows:
+            is_near = take(low[part], detection) <= take(ceiling, entry)
+            near = nonzero(is_near.bitwise_and_(take(high[part], detection) >= take(floor, entry)))
             detection, entry = take(detection, near), take(entry, near)
         yield detection.add_(part.start), take(runs.targets, entry)
 
@@ -101,30 +100,27 @@ def _whole_groups(groups: Groups) -> _Candidates:
     return _Candidates(sort_order(groups.targets), first, counts)
 
 
-def _strips(groups: Groups, window: Window, crowds: Tensor | None) -> _Candidates:
-    """Cut each group into strips along one axis, and take those within a detection's reach."""
+def _strips(groups: Groups, ours: Window, theirs: Window) -> _Candidates:
+    """Cut each group into strips along one axis, and take those that a detection's window meets."""
     strips = max(1, 4 * groups.targets.shape[0] // groups.total)
-    position, reach, listed = window
-    low, high = listed.nan_to_num(0, 0, 0).aminmax()
+    length = theirs.high - theirs.low
+    # A target is filed by its low end. Long ones would widen every search, so have their own strip.
+    is_long = (length <= _LONG * length.nan_to_num(0, 0, 0).mean()).logical_not_()
+    low, high = theirs.low.nan_to_num(0, 0, 0).aminmax()
     scale = strips / (high - low)
 
     def strip(position: Tensor) -> Tensor:
         return (position - low).mul_(scale).nan_to_num_(0).clamp_(0, strips - 1).long()
 
-    # A crowd can match from any distance, so each group's crowds have a strip of their own.
-    target_strip = strip(listed)
-    if crowds is not None:
-        target_strip.masked_fill_(crowds, strips)
-    keys = groups.targets * (strips + 1) + target_strip
-    before = offsets(torch.bincount(keys, minlength=groups.total * (strips + 1)))
-    base = groups.detections * (strips + 1)
-    begin, end = base + strip(position - reach), base + strip(position + reach).add_(1)
-    if crowds is not None:
+    keys = groups.targets * (strips + 1) + strip(theirs.low).masked_fill_(is_long, strips)
+    before = offsets(sum_by(keys, groups.total * (strips + 1)))
+    base, longest = groups.detections * (strips + 1), length.masked_fill_(is_long, 0).max()
+    begin, end = base + strip(ours.low - longest), base + strip(ours.high).add_(1)
+    if has_long := bool(is_long.any()):
         begin = torch.stack([begin, base + strips], dim=1).flatten()
         end = torch.stack([end, base + strips + 1], dim=1).flatten()
     first = take(before, begin)
-    per_detection = 1 if crowds is None else 2
-    return _Candidates(sort_order(keys), first, take(before, end) - first, per_detection)
+    return _Candidates(sort_order(keys), first, take(before, end) - first, 1 + has_long)
 
 
 def _joined(parts: list[Pairs]) -> Pairs:

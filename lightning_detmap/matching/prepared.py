@@ -1,5 +1,6 @@
 """A batch made ready for matching: its shapes measured, and its padding dropped."""
 
+import sys
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
@@ -8,10 +9,22 @@ from torch import Tensor
 
 from lightning_detmap.geometry.base import Shapes
 from lightning_detmap.inputs.batch import Batch, Objects
-from lightning_detmap.inputs.fields import AREA, SCORES, Field, Side
+from lightning_detmap.inputs.fields import AREA, RESULT_AREA, SCORES, Field, Side
+from lightning_detmap.matching.federated import verification
 from lightning_detmap.matching.threshold_bits import area_ranges
-from lightning_detmap.ops.indexing import extremes, nonzero, offsets, owners, sum_by, take
+from lightning_detmap.ops.indexing import (
+    extremes,
+    nonzero,
+    offsets,
+    owners,
+    positions,
+    sum_by,
+    take,
+)
+from lightning_detmap.ops.sorting import falling_keys, sort_order
 from lightning_detmap.rules.settings import Settings
+
+_NO_AREA = sys.float_info.min  # how an area of 0 is stated, since 0 means that none is
 
 
 @dataclass
@@ -76,9 +89,9 @@ class PreparedBatch:
         self.most_detections = max(batch.detections.counts, default=0)  # in one image
 
         flags = self.targets.column(settings.protocol.flag_key)
-        # (m,) bool: crowds or difficult targets, which absorb any number of detections
+        # (m,) bool: crowds or difficult targets, and those that absorb any number of detections
         self.flagged = flags.bool() if flags is not None and flags.count_nonzero() else None
-        self.absorbing = self.flagged
+        self.absorbing = self.flagged if settings.protocol.flagged_absorb_all else None
         # By IoU type, (m,): a bit for each area range in which the target counts
         self.target_ranges = {kind: self._target_ranges(kind) for kind in settings.iou_types}
 
@@ -91,15 +104,46 @@ class PreparedBatch:
             shapes.valid = shapes.valid & finite
         # NaN sorts last, as in pycocotools. Adding zero makes -0.0 tie with 0.0.
         self.confidences = scores.nan_to_num(-torch.inf, torch.inf, -torch.inf).add_(0)
+        # By IoU type, (n,) bool: the detections that may match, and those that can't be false
+        self.eligible = {kind: shapes.valid for kind, shapes in self.detections.shapes.items()}
+        self.excused: dict[str, Tensor] = {}
+        self.image_turn = self._image_turn()
+        if settings.protocol.is_federated:
+            self._apply_federation()
 
     def counted(self, iou_type: str) -> Tensor:
         """(m,) bool: the targets that count over all areas."""
         return (self.target_ranges[iou_type] & 1).bool()
 
-    def _target_ranges(self, iou_type: str) -> Tensor:
+    def _image_turn(self) -> Tensor | None:
+        """(n,) each detection's rank in its image, if a cap on whole images can reach it."""
+        rules, image = self.settings.protocol, self.detections.image
+        if rules.cap_scope != "image" or self.most_detections <= rules.caps[0]:
+            return None
+        order = sort_order(image, *falling_keys(self.confidences))
+        rank = self.detections.position(positions(image)).long()
+        return torch.empty_like(image).scatter_(0, order, rank)
+
+    def _apply_federation(self) -> None:
+        ours, theirs = self.detections, self.targets
+        for kind, shapes in ours.shapes.items():
+            has_area = self._target_area(kind) > _NO_AREA
+            self.target_ranges[kind] *= has_area
+            present = take(theirs.image, rows := nonzero(has_area)), take(theirs.labels, rows)
+            is_kept, is_lenient = verification(
+                (ours.image, ours.labels), present, theirs.given.columns
+            )
+            is_kept &= (ours.area(kind, RESULT_AREA) > _NO_AREA) | ~shapes.valid
+            if self.image_turn is not None:
+                is_kept &= self.image_turn < self.settings.protocol.caps[-1]
+            self.eligible[kind], self.excused[kind] = shapes.valid & is_kept, is_lenient | ~is_kept
+
+    def _target_area(self, iou_type: str) -> Tensor:
         exact = [kind for kind, one in self.settings.geometries.items() if one.has_exact_area]
-        area = self.targets.area(exact[0] if exact else iou_type, AREA).double()
-        ranges = area_ranges(area, self.settings.rules[iou_type])
+        return self.targets.area(exact[0] if exact else iou_type, AREA).double()
+
+    def _target_ranges(self, iou_type: str) -> Tensor:
+        ranges = area_ranges(self._target_area(iou_type), self.settings.rules[iou_type])
         for ignored in (self.flagged, self.targets.shapes[iou_type].ignored()):
             if ignored is not None:
                 ranges *= ~ignored

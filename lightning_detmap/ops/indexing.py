@@ -125,3 +125,13 @@ def small_codes(*columns: Tensor) -> tuple[list[Tensor], Tensor]:
         return list(columns), torch.arange(high + 1, device=columns[0].device)
     values, codes = torch.cat(columns).unique(return_inverse=True)
     return list(codes.split(lengths)), values.long()
+
+
+def pair_codes(*pairs: tuple[Tensor, Tensor]) -> tuple[list[Tensor], int]:
+    """`small_codes` for pairs of an index and any integer, and how many codes there may be."""
+    codes, values = small_codes(*(second for _, second in pairs))
+    joined = (
+        code.add(first, alpha=len(values)) for code, (first, _) in zip(codes, pairs, strict=True)
+    )
+    codes, values = small_codes(*joined)
+    return codes, len(values)

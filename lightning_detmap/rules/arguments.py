@@ -11,6 +11,7 @@ from lightning_detmap.geometry import GEOMETRIES
 from lightning_detmap.geometry.base import GeometryOptions
 from lightning_detmap.geometry.box_formats import BoxFormat
 from lightning_detmap.inputs.fields import as_tensor
+from lightning_detmap.rules.limits import check_limit
 from lightning_detmap.rules.protocols import PRESETS, EvalProtocol
 
 MAX_AREA_RANGES = 62  # a detection's area ranges are the bits of one integer
@@ -43,11 +44,16 @@ def read_iou_types(iou_type: Any) -> tuple[str, ...]:
     )
 
 
-def read_geometry_options(box_format: Any, target_box_format: Any) -> GeometryOptions:
+def read_geometry_options(
+    box_format: Any, target_box_format: Any, keypoint_sigmas: Any
+) -> GeometryOptions:
     formats = get_args(BoxFormat)
     if target_box_format is not None:
         target_box_format = read_choice("target_box_format", target_box_format, formats)
-    return GeometryOptions(read_choice("box_format", box_format, formats), target_box_format)
+    sigmas = _numbers("keypoint_sigmas", keypoint_sigmas, 1e-9, 1e9) or None
+    return GeometryOptions(
+        read_choice("box_format", box_format, formats), target_box_format, sigmas
+    )
 
 
 def read_protocol(
@@ -58,6 +64,7 @@ def read_protocol(
     caps: Iterable[int] | None,
     uncap_dense: bool | None,
     area_ranges: Mapping[str, Sequence[float]] | None,
+    class_frequency: Mapping[int, str] | None,
 ) -> tuple[EvalProtocol, frozenset[str]]:
     """A preset with the user's grids in place of its own, and which of its fields those are."""
     rules = PRESETS[read_choice("protocol", name, PRESETS)]
@@ -76,12 +83,16 @@ def read_protocol(
         "recall_thresholds": _numbers("rec_thresholds", rec_thresholds, 0, 1),
         "caps": tuple(sorted(map(int, limits))),
     }
+    check_limit("iou_thresholds", len(grids["iou_thresholds"]))
+    check_limit("rec_thresholds", len(grids["recall_thresholds"]))
     given: dict[str, Any] = {field: values for field, values in grids.items() if values}
     if area_ranges is not None:
         given["area_ranges"] = _named_ranges(area_ranges)
     if uncap_dense is not None:
         check_flag("uncap_dense", uncap_dense)
-        given["uncap_dense"] = bool(uncap_dense and rules.caps)
+        given["uncap_dense"] = bool(uncap_dense and rules.class_cap)
+    if class_frequency is not None:
+        given["class_groups"] = _frequency_groups(class_frequency)
     return replace(rules, **given), frozenset(given)
 
 
@@ -120,3 +131,16 @@ def _named_ranges(ranges: Mapping[str, Sequence[float]]) -> tuple[tuple[str, flo
             raise ValueError(f"Expected `area_ranges[{name!r}]` to be (low, high), but got {value}")
         named.append((name, bounds[0], bounds[1]))
     return tuple(named)
+
+
+def _frequency_groups(frequency: Any) -> tuple[tuple[str, frozenset[int]], ...]:
+    groups: dict[str, set[int]] = {"rare": set(), "common": set(), "frequent": set()}
+    by_spelling = groups | {name[0]: labels for name, labels in groups.items()}
+    try:
+        for label, name in frequency.items():
+            by_spelling[name].add(int(label))
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise ValueError(
+            f"Expected `class_frequency` to map labels to 'r', 'c' or 'f', not {frequency!r:.80}"
+        ) from None
+    return tuple((name, frozenset(labels)) for name, labels in groups.items())

@@ -7,7 +7,18 @@ from typing import Literal
 import numpy as np
 import torch
 
-ProtocolName = Literal["coco", "yolov5", "yolov9", "yolov5-4.0", "ultralytics", "voc07", "voc12"]
+ProtocolName = Literal[
+    "coco",
+    "yolov5",
+    "yolov9",
+    "yolov5-4.0",
+    "ultralytics",
+    "voc07",
+    "voc12",
+    "lvis",
+    "dota",
+    "dota-all-points",
+]
 
 
 def _grid(first: float, last: float, points: int) -> tuple[float, ...]:
@@ -23,7 +34,8 @@ class EvalProtocol:
     iou_thresholds: tuple[float, ...] = _grid(0.5, 0.95, 10)
 
     # What is counted
-    caps: tuple[int, ...] = (1, 10, 100)  # detections per image and class, rising
+    caps: tuple[int, ...] = (1, 10, 100)  # on detections, rising
+    cap_scope: Literal["class", "image"] = "class"  # within an image, on each class or on all
     uncap_dense: bool = False  # no cap in an image and class with more targets than the cap
     area_limits: tuple[float, float] = (0, 1e10)
     area_ranges: tuple[tuple[str, float, float], ...] = (
@@ -31,7 +43,9 @@ class EvalProtocol:
         ("medium", 32**2, 96**2),
         ("large", 96**2, 1e10),
     )
-    flag_key: str | None = "iscrowd"  # marks ignored targets that absorb any number of detections
+    flag_key: str | None = "iscrowd"  # marks ignored targets
+    flagged_absorb_all: bool = True  # any number of detections, not only one
+    is_federated: bool = False  # a class is judged only in images where it is known to be or not
 
     # Overlap
     dtype: torch.dtype = torch.float64
@@ -39,6 +53,8 @@ class EvalProtocol:
     extra_pixel: int = 0
     union_epsilon: float = 0
     flagged_are_crowds: bool = True  # their overlap is intersection / detection area
+    rotated_similarity: Literal["iou", "probiou"] = "iou"
+    keypoint_similarity: Literal["coco", "ultralytics"] = "coco"
 
     # Matching
     next_best: bool = True  # a detection whose best target is taken may take another
@@ -54,6 +70,15 @@ class EvalProtocol:
     operating_point: Literal["best", "smoothed", "fixed"] = "best"
     fixed_confidence: float = 0.1
     cuts_confusion_as_yolo: bool = False  # above `YOLO_CONFIDENCE`, not at the operating point
+
+    # Further scores
+    recall_at_ious: tuple[float, ...] = ()
+    class_groups: tuple[tuple[str, frozenset[int]], ...] = ()  # each gets the mAP of its labels
+
+    @property
+    def class_cap(self) -> int | None:
+        """The cap within an image and class."""
+        return self.cap if self.cap_scope == "class" else None
 
     @property
     def cap(self) -> int | None:
@@ -94,9 +119,11 @@ _YOLO = replace(
     integration="trapezoid",
     operating_point="smoothed",
     cuts_confusion_as_yolo=True,
+    keypoint_similarity="ultralytics",
 )
 _YOLOV5 = replace(_YOLO, name="yolov5", last_target_wins_ties=True, tail_width=None)
 _VOC = replace(_PLAIN, flag_key="difficult", extra_pixel=1)
+_DOTA = replace(_VOC, extra_pixel=0, strict=True)
 
 PRESETS = {
     "coco": COCO,
@@ -111,9 +138,20 @@ PRESETS = {
         tail_width=0.01,
         operating_point="fixed",
     ),
-    "ultralytics": replace(_YOLO, name="ultralytics", next_best=True),
+    "ultralytics": replace(_YOLO, name="ultralytics", next_best=True, rotated_similarity="probiou"),
     "voc07": replace(_VOC, name="voc07", recall_thresholds=_grid(0, 1, 11)),
     "voc12": replace(_VOC, name="voc12", integration="steps"),
+    "dota": replace(_DOTA, name="dota", recall_thresholds=_grid(0, 1, 11)),
+    "dota-all-points": replace(_DOTA, name="dota-all-points", integration="steps"),
+    "lvis": EvalProtocol(
+        name="lvis",
+        caps=(300,),
+        cap_scope="image",
+        flag_key="ignore",
+        flagged_absorb_all=False,
+        flagged_are_crowds=False,
+        is_federated=True,
+    ),
 }
 
 YOLO_CONFIDENCE = 0.25  # also serves where there is no operating point

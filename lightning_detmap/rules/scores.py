@@ -19,18 +19,30 @@ class ScoreSpec(NamedTuple):
     quantity: Literal["ap", "recall", "capped_recall"]
     row: int = 0  # the area range, or the cap
     thresholds: slice = slice(None)
+    labels: frozenset[int] | None = None  # only these classes
+
+    def is_among(self, classes: np.ndarray) -> np.ndarray:
+        """(classes,) bool, for their labels."""
+        return (
+            np.ones_like(classes, bool) if self.labels is None else np.isin(classes, [*self.labels])
+        )
 
 
 def score_table(rules: EvalProtocol) -> dict[str, ScoreSpec | None]:
     """torchmetrics' result keys, in its order. None where these rules don't define the score."""
 
-    def at(threshold: float) -> ScoreSpec | None:
+    def at(threshold: float, spec: ScoreSpec) -> ScoreSpec | None:
         near = [i for i, one in enumerate(rules.iou_thresholds) if abs(one - threshold) <= 1e-6]
-        return ScoreSpec("ap", 0, slice(near[0], near[0] + 1)) if near else None
+        return spec._replace(thresholds=slice(near[0], near[0] + 1)) if near else None
 
-    overall = {"map": ScoreSpec("ap"), "map_50": at(0.5), "map_75": at(0.75)}
-    # `compute()` has torchmetrics' keys also under a protocol without caps or area ranges.
-    return overall | (_by_area_and_cap(rules) or dict.fromkeys(_by_area_and_cap(COCO)))
+    ap, recall = ScoreSpec("ap"), ScoreSpec("capped_recall", len(rules.caps) - 1)
+    return {
+        **{"map": ap, "map_50": at(0.5, ap), "map_75": at(0.75, ap)},
+        # `compute()` has torchmetrics' keys also under a protocol without caps or area ranges.
+        **(_by_area_and_cap(rules) or dict.fromkeys(_by_area_and_cap(COCO))),
+        **{f"mar_{rules.cap}_iou{100 * one:.0f}": at(one, recall) for one in rules.recall_at_ious},
+        **{f"map_{name}": ap._replace(labels=labels) for name, labels in rules.class_groups},
+    }
 
 
 def _by_area_and_cap(rules: EvalProtocol) -> dict[str, ScoreSpec]:

@@ -43,6 +43,8 @@ class Settings:
             check_flag("error_analysis", self.error_analysis)
         if self.extended_summary and self.protocol.uncap_dense:
             raise ValueError("`extended_summary` has an array per cap: drop it, or `uncap_dense`")
+        if self.extended_summary and self.protocol.is_federated:
+            raise ValueError(f"Protocol {self.protocol.name!r} has no `extended_summary`: drop it")
         _ = self.geometries  # they check their own options
 
     @cached_property
@@ -68,6 +70,12 @@ class Settings:
         return field_table(of_geometries, self.protocol)
 
     @cached_property
+    def free_keys(self) -> set[str]:
+        """Of the columns whose rows have a length that the input decides."""
+        fields = [field for side in self.fields.values() for field in side if not field.in_parts]
+        return {field.key for field in fields if field.fixed_row_shape != field.row_shape}
+
+    @cached_property
     def modes(self) -> list[MatchMode]:
         by_class = [MatchMode(iou_type) for iou_type in self.iou_types]
         return list(dict.fromkeys([*by_class, *map(self.headline, self.iou_types)]))
@@ -82,7 +90,10 @@ class Settings:
 
     def scoring_rule(self, fitness_weights: Mapping[str, float]) -> dict[str, Any]:
         """What decides the scores, as plain data. Checkpoint records hold this."""
+        groups = self.protocol.class_groups
+        weighed = {name: sorted(one) for name, one in groups if f"map_{name}" in fitness_weights}
         return self.describe() | {
+            **({"class_frequency": weighed} if weighed else {}),
             "rec_thresholds": list(self.protocol.recall_thresholds),
             "fitness_weights": dict(fitness_weights),
         }

@@ -24,7 +24,11 @@ class MatchBuffer:
         self._waiting: list[Batch] = []
         self._cost = 0
 
-    def add_batch(self, batch: Batch) -> None:
+    def add_batch(self, batch: Batch, settings: Settings) -> None:
+        """`settings` may read it in another way than the earlier ones, for the same records."""
+        if settings is not self.settings:
+            self._match_waiting()
+            self.settings = settings
         self._waiting.append(batch)
         self._cost += batch.cost
         if self._cost >= MATCH_AT_COST:

@@ -61,7 +61,7 @@ def test_fitness_weights():
         ({"area_ranges": {"50": (0, 1)}}, "other result keys"),
         ({"area_ranges": {"tiny": (9, 1)}}, "low, high"),
         ({"box_format": "ltrb"}, "cxcywh"),
-        ({"iou_type": ("bbox", "keypoints")}, "segm"),
+        ({"iou_type": ("bbox", "points")}, "segm"),
         ({"average": "weighted"}, "micro"),
         ({"backend": "other"}, "pycocotools"),
         ({"class_metrics": 1}, "True or False"),

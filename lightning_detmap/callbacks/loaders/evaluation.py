@@ -81,6 +81,9 @@ class LoaderEvaluation:
         preds = per_image(step.preds, "preds", settings.fields["preds"])
         targets = per_image(step.targets, "target", settings.fields["target"])
         read = self._evaluator.add(preds, targets, step.sample_ids, step.subsets)
+        if self._evaluator.settings is not settings:  # the input has stated its own format
+            settings = self._evaluator.settings
+            self.keys = replace(self.keys, settings=settings)
         self.counts.images += len(preds)
         ids = self._identify(targets, batch, batch_idx) if step.sample_ids is None else read.ids
         self.counts.given_ids += 0 if step.sample_ids is None else len(preds)

@@ -37,7 +37,7 @@ class Scorer:
                 "`fitness_weights={'map': 1}`"
             )
         rules = metric.settings.protocol
-        if rules.caps and metric.settings.given.isdisjoint({"caps", "uncap_dense"}):
+        if rules.class_cap and metric.settings.given.isdisjoint({"caps", "uncap_dense"}):
             rules = replace(rules, uncap_dense=True)
         self.settings = replace(
             metric.settings,

@@ -14,8 +14,8 @@ import torch
 
 from lightning_detmap.geometry import DEFAULT_IOU_TYPE, geometry_for
 from lightning_detmap.geometry.base import Geometry, GeometryOptions
-from lightning_detmap.geometry.coco_entries import CocoEntry, has_box, number, result_area
-from lightning_detmap.inputs.fields import RESULT_AREA, Side
+from lightning_detmap.geometry.coco_entries import FLAGS, CocoEntry, has_box, number, result_area
+from lightning_detmap.inputs.fields import LABEL_LISTS, RESULT_AREA, Side
 from lightning_detmap.rules.arguments import read_iou_types
 from lightning_detmap.rules.protocols import COCO
 
@@ -110,13 +110,14 @@ class _Catalogue:
         plain = (
             ["scores", *[RESULT_AREA.key] * has_result_areas]
             if side == "preds"
-            else ["iscrowd", "area"]
+            else [*FLAGS, "area"]
         )
         shapes = dict.fromkeys(["labels", *plain], ()) | {f.key: f.fixed_row_shape for f in fields}
         images = []
         for image_id, rows in by_image.items():
             with _naming(path, f"image {image_id!r}"):
-                images.append(_columns(rows, shapes) | {"image_id": _as_field(image_id)})
+                lists = _label_lists(self.images[image_id]) if side == "target" else {}
+                images.append(_columns(rows, shapes) | lists | {"image_id": _as_field(image_id)})
         return images
 
     def _has_as_other_type(self, image_id: Any) -> bool:
@@ -128,8 +129,17 @@ def _plain_values(entry: CocoEntry, side: Side) -> dict[str, Any]:
     if side == "preds":
         return {"scores": number(entry, "score")}
     area = _stated(None if entry.get("area") is None else number(entry, "area"))
-    is_crowd = entry.get("iscrowd") is not None and number(entry, "iscrowd") != 0
-    return {"iscrowd": int(is_crowd), "area": area}
+    flags = {key: int(entry.get(key) is not None and number(entry, key) != 0) for key in FLAGS}
+    return flags | {"area": area}
+
+
+def _label_lists(image: CocoEntry) -> dict[str, torch.Tensor]:
+    """Those of an LVIS file."""
+    lists = {field.key: image[field.key] for field in LABEL_LISTS if field.key in image}
+    return {
+        key: torch.tensor([*map(_label, one or ())], dtype=torch.int64)
+        for key, one in lists.items()
+    }
 
 
 def _stated(area: float | None) -> float:
@@ -142,7 +152,7 @@ def _columns(rows: list[dict[str, Any]], shapes: dict[str, Any]) -> dict[str, to
         values = [row[key] for row in rows]
         if values and torch.is_tensor(values[0]):
             return torch.stack(values)
-        dtype = torch.int64 if key in ("labels", "iscrowd") else torch.float64
+        dtype = torch.int64 if key in ("labels", *FLAGS) else torch.float64
         return (
             torch.tensor(values, dtype=dtype)
             if values

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
+from lightning_detmap.geometry.coco_entries import FLAGS
 from lightning_detmap.inputs.batch import join_objects
 from lightning_detmap.inputs.containers import per_image
 from lightning_detmap.inputs.fields import AREA, SCORES, Annotations, Side
+from lightning_detmap.inputs.label_lists import read_label_lists
 from lightning_detmap.inputs.reader import read_side
 from lightning_detmap.inputs.sample_ids import SampleId, read_ids
 from lightning_detmap.matching.prepared import PreparedObjects
@@ -43,7 +45,8 @@ def write_coco(
         entries[side] = [{"id": number, **row} for number, row in enumerate(rows, start=1)]
     Path(f"{name}_preds.json").write_text(json.dumps(entries["preds"]))
     if target is not None:
-        Path(f"{name}_target.json").write_text(json.dumps(_dataset(ids, entries)))
+        dataset = _dataset(dict(zip(ids, sides["target"], strict=True)), entries, settings)
+        Path(f"{name}_target.json").write_text(json.dumps(dataset))
 
 
 def coco_entries(image: Mapping[str, Any], side: Side, settings: Settings) -> list[Entry]:
@@ -56,9 +59,8 @@ def coco_entries(image: Mapping[str, Any], side: Side, settings: Settings) -> li
     if side == "preds":
         columns["score"] = given[SCORES.key]
     else:
-        columns["iscrowd"] = [
-            int(bool(one)) for one in given.get("iscrowd", [0] * objects.counts[0])
-        ]
+        flags = {"iscrowd": [0] * objects.counts[0]} | given
+        columns |= {key: [int(bool(one)) for one in flags[key]] for key in FLAGS if key in flags}
     if AREA.key in given:
         areas = zip(given[AREA.key], columns["area"], strict=True)
         columns["area"] = [stated if stated > 0 else own for stated, own in areas]
@@ -88,16 +90,29 @@ def _image_ids(images: Sequence[tuple]) -> Sequence[SampleId | None]:
     return range(len(ids))
 
 
-def _dataset(ids: Sequence[Any], entries: Mapping[Side, list[Entry]]) -> dict[str, Any]:
+def _dataset(
+    targets: Mapping[Any, Mapping[str, Any]],
+    entries: Mapping[Side, list[Entry]],
+    settings: Settings,
+) -> dict[str, Any]:
     every = [*entries["preds"], *entries["target"]]
-    images: dict[Any, Entry] = {image_id: {"id": image_id} for image_id in ids}
+    images: dict[Any, Entry] = {image_id: {"id": image_id} for image_id in targets}
+    labels = {entry["category_id"] for entry in every}
+    for image_id, target in targets.items() if settings.protocol.is_federated else ():
+        for key, [listed] in read_label_lists([target]).items():
+            images[image_id][key] = listed.labels.tolist()
+            labels.update(images[image_id][key])
     for entry in filter(lambda one: "segmentation" in one, every):
         height, width = entry["segmentation"]["size"]
         images[entry["image_id"]] |= {"height": height, "width": width}
-    labels = sorted({entry["category_id"] for entry in every})
+    groups = settings.protocol.class_groups
+    frequency = {label: {"frequency": name[0]} for name, group in groups for label in group}
     return {
         "info": {},
         "images": list(images.values()),
         "annotations": entries["target"],
-        "categories": [{"id": label, "name": str(label)} for label in labels],
+        "categories": [
+            {"id": label, "name": str(label), **frequency.get(label, {})}
+            for label in sorted(labels)
+        ],
     }
