@@ -21,9 +21,11 @@ lint: $(call needs,test)
 
 benchmark: $(call needs,benchmark)
 	$(PYTHON) -m benchmarks.peers
+	$(PYTHON) -m benchmarks.analyses
 	$(PYTHON) -m benchmarks.yolo
 	$(PYTHON) -m benchmarks.interfaces
 	$(PYTHON) -m benchmarks.memory
+	$(PYTHON) -m benchmarks.launches
 
 # The tests and benchmarks use CUDA and NCCL wherever they find them.
 gpu: $(call needs,benchmark) test benchmark

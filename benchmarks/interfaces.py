@@ -5,22 +5,28 @@ import logging
 import statistics
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from tabulate import tabulate
 from torch.utils.data import DataLoader
 
-from benchmarks import evaluators
-from benchmarks.timing import DEVICE, quiet, race
-from benchmarks.workloads import HEIGHT, WIDTH, Workload, generated
-from lightning_detmap import MeanAP, MeanAPCallback, Report, figures
+from benchmarks.timing import DEVICE, print_row, quiet, race
+from benchmarks.workloads import (
+    HEIGHT,
+    WIDTH,
+    Workload,
+    federated,
+    generated,
+    rotated,
+    with_keypoints,
+)
+from lightning_detmap import MeanAP, MeanAPCallback, Report, figures, mean_ap
 from lightning_detmap.figures.canvas import render, to_png
 from lightning_detmap.figures.data import PlotData
-from lightning_detmap.rules.protocols import PRESETS
 
 
 def updated(work: Workload, method: str = "update", **options: Any) -> MeanAP:
@@ -80,44 +86,69 @@ def pauses(work: Workload, callbacks: list[pl.Callback], repeats: int) -> tuple[
         return statistics.median(model.pauses), 1e3 * (time.perf_counter() - model.stopped)
 
 
-def time_interfaces(work: Workload, repeats: int) -> dict[str, float]:
-    report = updated(work, confusion_matrix=True).report()
-    metric_calls = {
-        f"compute(), {name}": lambda name=name: updated(work, protocol=name).compute()
-        for name, rules in PRESETS.items()
-        if name == rules.name
-    } | {
-        "report()": lambda: updated(work).report(),
-        "report(), confusion matrix": lambda: updated(work, confusion_matrix=True).report(),
+def with_subsets(work: Workload) -> list[float]:
+    names = [f"subset {i % 5}" for i in range(len(work.preds))]
+    report = mean_ap(work.preds, work.targets, subsets=names, warn_on_many_detections=False)
+    return [subset.fitness for subset in report.subsets.values()]
+
+
+def coco_files(work: Workload) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        MeanAP().tm_to_coco(f"{folder}/a", work.preds, work.targets)
+        MeanAP.coco_to_tm(f"{folder}/a_preds.json", f"{folder}/a_target.json")
+
+
+def rows(images: int, batch_size: int, args: argparse.Namespace) -> Iterator[tuple[str, float]]:
+    """Each one's name and milliseconds."""
+    seed, repeats, plain = args.seed, args.repeats, generated(images, 80, 100, args.seed)
+    work, *others = (
+        replace(one, batch_size=batch_size).to(args.device)
+        for one in (
+            plain,
+            with_keypoints(generated(images, 1, 20, seed), seed),
+            rotated(plain),
+            federated(generated(images, 1203, 300, seed), 1203, seed),
+        )
+    )
+    kinds = dict(zip(["boxes", "keypoints", "rotated boxes", "LVIS"], [work, *others], strict=True))
+    report = whole_report(work)
+    calls: dict[str, Callable[[], Any]] = {
+        **{
+            f"compute(), {name}": lambda name=name: updated(work, protocol=name).compute()
+            for name in ("coco", "ultralytics", "voc12")
+        },
         "extended_summary": lambda: updated(work, extended_summary=True).compute(),
         "forward() on every batch": lambda: updated(work, "forward").compute(),
+        "fitness with its error": lambda: updated(work).report().summary(),
+        **{f"whole report, {kind}": partial(whole_report, one) for kind, one in kinds.items()},
+        "five subsets' fitness": partial(with_subsets, work),
+        "threshold_for()": partial(report.threshold_for, recall=0.1),
+        **{
+            f"figure {name}": lambda name=name: to_png(render(getattr(figures, name)(report)))
+            for name in figures.__all__
+        },
     }
-    drawing = {
-        f"figure {name}": lambda name=name: to_png(render(getattr(figures, name)(report)))
-        for name in figures.__all__
-    }
-    timings = race(metric_calls, repeats) | race(drawing, repeats)
-    timings |= race({"torchmetrics, no figures": partial(evaluators.torchmetrics, work)}, 1)
-    times = {name: timing.ms for name, timing in timings.items()}
-    times["pause between epochs, no callback"], _ = pauses(work, [], repeats)
-    between, at_end = pauses(work, [MeanAPCallback()], repeats)
-    return times | {"pause between epochs, callback": between, "last epoch, callback": at_end}
+    for name, call in calls.items():
+        yield name, race({name: call}, repeats)[name].ms
+    yield "COCO files, written and read", race({"": partial(coco_files, work)}, 0)[""].ms
+    yield "pause between epochs, no callback", pauses(work, [], 2)[0]
+    for kind, one in kinds.items():
+        metric = MeanAP(iou_type=one.iou_type, **one.options)
+        between, at_end = pauses(one, [MeanAPCallback(metric)], 2)
+        yield f"pause between epochs, {kind}", between
+        yield f"last epoch, {kind}", at_end
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default=DEVICE)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     logging.disable(logging.INFO)
-    sizes = {
-        "200 images, ms": replace(generated(200, 80, 100, args.seed), batch_size=4),
-        "5,000 images, ms": generated(5000, 80, 100, args.seed),
-    }
-    columns = [time_interfaces(work.to(args.device), args.repeats) for work in sizes.values()]
-    rows = [[name, *(column[name] for column in columns)] for name in columns[0]]
-    print(tabulate(rows, ["", *sizes], tablefmt="github", floatfmt=".0f"))
+    print_row("", "200 images, ms", "5,000, ms")
+    for (name, small), (_, large) in zip(rows(200, 4, args), rows(5000, 32, args), strict=True):
+        print_row(name, small, large)
 
 
 if __name__ == "__main__":

@@ -5,12 +5,10 @@ import multiprocessing
 import re
 from pathlib import Path
 
-from tabulate import tabulate
-
 from benchmarks import evaluators
 from benchmarks.interfaces import updated
 from benchmarks.peers import CASES
-from benchmarks.timing import quiet
+from benchmarks.timing import print_row, quiet
 
 CONTESTANTS = {"ours": evaluators.ours, **evaluators.PEERS}
 
@@ -31,11 +29,13 @@ def peak_mib(name: str) -> float:
 
 
 def main() -> None:
+    print_row("", "peak MiB")
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        rows = zip(CONTESTANTS, pool.map(peak_mib, CONTESTANTS, chunksize=1), strict=True)
-    print(tabulate(rows, ["", "peak MiB"], tablefmt="github", floatfmt=".0f"))
-    state = updated(CASES["100-detections"](0), confusion_matrix=True).metric_state["records"]
-    print(f"\nGathered: {len(state) / 500_000:.1f} bytes per detection, confusion matrix included")
+        for name, peak in zip(CONTESTANTS, pool.imap(peak_mib, CONTESTANTS), strict=True):
+            print_row(name, peak)
+    metric = updated(CASES["100-detections"](0), confusion_matrix=True, error_analysis=True)
+    state = metric.metric_state["records"]
+    print(f"\nGathered: {len(state) / 500_000:.1f} bytes per detection, with every analysis")
 
 
 if __name__ == "__main__":

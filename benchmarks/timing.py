@@ -27,7 +27,7 @@ def quiet() -> Iterator[None]:
 
 
 def race(contestants: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str, Timing]:
-    """One untimed round, then `repeats` timed ones."""
+    """One untimed round, then `repeats` timed ones. With 0, that one round is timed."""
     times: dict[str, list[float]] = {name: [] for name in contestants}
     results = {}
     gc.freeze()  # or whoever triggers a collection pays for walking the whole workload
@@ -41,7 +41,10 @@ def race(contestants: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str
                     torch.cuda.synchronize()
                 times[name].append(1e3 * (time.perf_counter() - start))
     gc.unfreeze()
-    return {name: Timing(statistics.median(times[name][1:]), results[name]) for name in contestants}
+    return {
+        name: Timing(statistics.median(times[name][-repeats:]), results[name])
+        for name in contestants
+    }
 
 
 def print_row(name: str, *cells: object) -> None:

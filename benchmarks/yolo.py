@@ -7,10 +7,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
-from tabulate import tabulate
 
 from benchmarks.interfaces import updated
-from benchmarks.timing import DEVICE, race
+from benchmarks.timing import DEVICE, print_row, race
 from benchmarks.workloads import Workload, generated
 
 os.environ["YOLO_OFFLINE"] = "true"  # or the import looks for a network
@@ -42,7 +41,7 @@ def main() -> None:
     parser.add_argument("--device", default=DEVICE)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    rows = []
+    print_row("", "ratio", "ours ms", "ultralytics ms")
     for detections in (100, 300):
         work = generated(5000, 80, detections, args.seed).to(args.device)
         protocols = {
@@ -52,11 +51,10 @@ def main() -> None:
         theirs = timings.pop("theirs")
         # Its sort is unstable, so tied scores move its result a little.
         np.testing.assert_allclose(timings["ultralytics"].result, theirs.result, atol=1e-5)
-        rows += [
-            [detections, name, theirs.ms / t.ms, t.ms, theirs.ms] for name, t in timings.items()
-        ]
-    headers = ["detections", "protocol", "ratio", "ours ms", "ultralytics ms"]
-    print(tabulate(rows, headers, tablefmt="github", floatfmt=".1f"))
+        for name, timing in timings.items():
+            print_row(
+                f"{name}, {detections} detections", theirs.ms / timing.ms, timing.ms, theirs.ms
+            )
 
 
 if __name__ == "__main__":

@@ -120,8 +120,8 @@ class Evaluator:
 
     def _refuse_invalid_targets(self, records: MatchRecords) -> None:
         images = records.images
-        if bad := nonzero(images.bad_targets > 0)[:1].tolist():
-            first = bad[0]
+        if len(bad := nonzero(images.bad_targets.bool())):
+            first = int(bad[0])
             sample = records.sample_ids()[first]
             has_id = images.has_id[first] or isinstance(sample, str)
             where = f"sample {sample!r}" if has_id else f"image {first}"

@@ -1,6 +1,7 @@
 """AP and recall of each class, by each protocol's way to integrate a curve."""
 
 from collections.abc import Callable
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from lightning_detmap.analysis.curves import Curves, TracedMatches
 from lightning_detmap.analysis.ranking import RankedDetections
 from lightning_detmap.ops.devices import constant
 from lightning_detmap.ops.fixed_point import from_fixed, to_fixed
-from lightning_detmap.ops.indexing import offsets, owners, positions, take
+from lightning_detmap.ops.indexing import lookup, offsets, owners, positions, take
 from lightning_detmap.ops.threads import in_parallel, thread_count
 from lightning_detmap.rules.protocols import EvalProtocol
 
@@ -44,44 +45,57 @@ def precision_on_grid(curves: Curves, rules: EvalProtocol) -> Tensor:
     grid = constant(rules.recall_thresholds, curves.envelope.device)
     if rules.integration != "trapezoid":
         return curves.sample(curves.envelope, grid)
+    body = curves.sample(curves.envelope, grid, beyond=True)
     reached = curves.recall()[..., None]
-    last = (curves.true_positives.double() / curves.counted.clamp(min=1))[..., None]
     width = 1 - reached if rules.tail_width is None else rules.tail_width
     fade = (1 - (grid - reached) / width).nan_to_num_(0).clamp_(0, 1)
-    return torch.where(
-        grid < reached, curves.sample(curves.envelope, grid, beyond=True), last * fade
-    )
+    return torch.where(grid < reached, body, _last_precision(curves)[..., None] * fade)
 
 
 def average_precision(curves: Curves, rules: EvalProtocol) -> Tensor:
-    """(rows, columns), NaN without targets."""
-    if rules.integration == "trapezoid":
-        precision = precision_on_grid(curves, rules)
-        ends = precision[..., 0] + precision[..., -1]
-        ap = (precision.sum(-1) - ends / 2) / (precision.shape[-1] - 1)
-    elif rules.integration == "steps":
+    """(rows, columns), NaN without targets.
+
+    It is a weighted sum over the points. Sampling each curve would need a table by class and recall
+    threshold, which is far larger.
+    """
+    if rules.integration == "steps":
         bits = curves.envelope.shape[0].bit_length()
         ap = from_fixed(curves.total(to_fixed(curves.envelope, bits)), bits) / curves.targets
-    else:
-        grid = rules.recall_thresholds
-        bits, sampled = len(grid).bit_length(), _times_sampled(curves, grid)
-        sums = curves.total(to_fixed(curves.envelope, bits).mul_(sampled))
-        ap = from_fixed(sums, bits) / len(grid)
-    return ap.masked_fill_(curves.targets == 0, torch.nan)
+        return ap.masked_fill_(curves.targets == 0, torch.nan)
+    grid, is_trapezoid = tuple(sorted(rules.recall_thresholds)), rules.integration == "trapezoid"
+    if is_trapezoid:  # the mean of the sums over the intervals' left ends and their right ends
+        grid = tuple(sorted(grid[:-1] + grid[1:]))
+    bits, sampled = len(grid).bit_length(), _times_sampled(curves, grid, beyond=is_trapezoid)
+    total = from_fixed(curves.total(to_fixed(curves.envelope, bits).mul_(sampled)), bits)
+    if is_trapezoid and rules.tail_width != 0:
+        total += _tail(curves, grid, rules.tail_width)
+    return total.div_(len(grid)).masked_fill_(curves.targets == 0, torch.nan)
 
 
-def _times_sampled(curves: Curves, grid: tuple[float, ...]) -> Tensor:
-    """(points,) how many recall thresholds each is the first to reach.
-
-    A table by class and recall threshold would be far larger than the points, for most classes.
-    """
+def _times_sampled(curves: Curves, grid: tuple[float, ...], beyond: bool) -> Tensor:
+    """(points,) how many of the rising `grid` each is the first to reach, or to go `beyond`."""
     most = curves.true_positives.amax(0) if curves.targets.numel() else curves.targets
     column, first = owners(most), offsets(most)
     number = positions(column).sub_(take(first - 1, column))
     recall = number.double().div_(take(curves.targets, column))
-    reached = torch.bucketize(recall, constant(tuple(sorted(grid)), most.device), right=True)
+    reached = torch.bucketize(recall, constant(grid, most.device), right=not beyond)
     newly = reached - reached.roll(1) * (number > 1)
     return take(newly, curves.spread(curves.end + first[:-1] - 1).sub_(positions(curves.curve)))
+
+
+def _tail(curves: Curves, grid: tuple[float, ...], width: float | None) -> Tensor:
+    """(rows, columns): the sum over the `grid` of the precision that fades past the last recall."""
+    reached, values = curves.recall().nan_to_num_(0), constant(grid, curves.end.device)
+    span = 1 - reached if width is None else torch.full_like(reached, width)
+    first, end = torch.bucketize(reached, values), torch.bucketize(reached + span, values)
+    before = constant((0, *accumulate(grid)), values.device)
+    count, past = end - first, lookup(before, end) - lookup(before, first)
+    fade = (count - (past - count * reached) / span).nan_to_num_(0)
+    return _last_precision(curves) * fade
+
+
+def _last_precision(curves: Curves) -> Tensor:
+    return curves.true_positives.double() / curves.counted.clamp(min=1)
 
 
 def _recall_within_caps(traced: TracedMatches, turn: Tensor, rules: EvalProtocol) -> Tensor:

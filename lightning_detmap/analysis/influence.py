@@ -14,7 +14,7 @@ from lightning_detmap.analysis.curves import TracedMatches
 from lightning_detmap.analysis.matches import EpochMatches, ModeMatches
 from lightning_detmap.analysis.ranking import RankedDetections
 from lightning_detmap.ops.fixed_point import from_fixed, to_fixed
-from lightning_detmap.ops.indexing import nonzero, offsets, small_codes, sum_by, take
+from lightning_detmap.ops.indexing import nonzero, offsets, pair_codes, sum_by, take
 from lightning_detmap.rules.scores import score_table
 
 _FEWEST_IMAGES = 3  # with targets
@@ -71,10 +71,12 @@ def _within_range(mode: ModeMatches, area_range: int, weights: Tensor) -> Tensor
     counted = nonzero((ranking.target_ranges >> area_range & 1).bool())
     image, target_image = take(records.detections.image, ranking.order), records.targets.image
     target_image, target_class = take(target_image, counted), take(ranking.target_class, counted)
-    (group, target_group), groups = small_codes(
-        ranking.class_at.add(image, alpha=classes), target_class.add(target_image, alpha=classes)
+    images, pairs = (
+        records.images.ids.shape[0],
+        [(image, ranking.class_at), (target_image, target_class)],
     )
-    own_targets = sum_by(target_group, groups.shape[0])
+    (group, target_group), groups = pair_codes(*pairs, indices=images, span=(0, classes - 1))
+    own_targets = sum_by(target_group, groups)
 
     def others(group: Tensor, of_class: Tensor) -> Tensor:
         """The class's targets in the other images."""
@@ -93,7 +95,6 @@ def _within_range(mode: ModeMatches, area_range: int, weights: Tensor) -> Tensor
     )
     of_detections = _contributions(ranking, traced, area_range, weights)
     of_detections = of_detections.div_(remain).masked_fill_(remain == 0, 0)
-    images = records.images.ids.shape[0]
     return sum_by(image, images, to_fixed(of_detections, _BITS)) + sum_by(
         target_image, images, to_fixed(of_targets, _BITS)
     )

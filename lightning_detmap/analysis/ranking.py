@@ -6,9 +6,21 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from lightning_detmap.inputs.fields import NOT_WHOLE
 from lightning_detmap.matching.threshold_bits import ThresholdBits, threshold_bits
-from lightning_detmap.ops.indexing import nonzero, offsets, owners, positions, small_codes, take
+from lightning_detmap.ops.indexing import (
+    code_count,
+    extremes,
+    nonzero,
+    offsets,
+    owners,
+    positions,
+    small_codes,
+    sum_by,
+    take,
+)
 from lightning_detmap.ops.sorting import falling_keys, sort_order
+from lightning_detmap.rules.limits import check_limit
 from lightning_detmap.rules.settings import MatchMode, Settings
 from lightning_detmap.state.records import MatchRecords
 
@@ -48,10 +60,15 @@ class RankedDetections:
 def rank_detections(records: MatchRecords, settings: Settings, mode: MatchMode) -> RankedDetections:
     detections, matches = records.detections, records.matches[str(mode)]
     labels = [detections.labels, records.targets.labels]
-    codes, names = small_codes(*(map(torch.zeros_like, labels) if mode.pooled else labels))
-    sizes, target_sizes = (torch.bincount(code, minlength=names.shape[0]) for code in codes)
+    lows, highs = zip(*extremes(*labels), strict=True)
+    if min(lows) == NOT_WHOLE:
+        raise ValueError("Expected 'labels' to be whole, but some are not: are they scores?")
+    labels = [*map(torch.zeros_like, labels)] if mode.pooled else labels
+    codes, names = small_codes(*labels, span=(0, 0) if mode.pooled else (min(lows), max(highs)))
+    sizes, target_sizes = (sum_by(code, code_count(names)) for code in codes)
     seen = (sizes + target_sizes).bool()
     classes = nonzero(seen)
+    check_limit("classes", len(classes))
     order = sort_order(codes[0], *falling_keys(detections.confidences))
 
     matched_rows = detections.rows(matches.image, matches.position)
@@ -64,13 +81,11 @@ def rank_detections(records: MatchRecords, settings: Settings, mode: MatchMode) 
     bits = threshold_bits(settings.rules[mode.iou_type], records.device)
     target_class = take(offsets(seen), codes[1])
     target_ranges = records.targets.ranges[:, settings.iou_types.index(mode.iou_type)].long()
-    counted = [
-        torch.zeros_like(classes).scatter_add_(0, target_class, target_ranges >> i & 1)
-        for i in range(bits.ranges)
-    ]
+    counted = classes.new_zeros((bits.ranges, len(classes)))
+    counted.index_add_(1, target_class, bits.are_inside(target_ranges, range(bits.ranges)))
     return RankedDetections(
         bits=bits,
-        classes=take(names, classes),
+        classes=classes if isinstance(names, int) else take(names, classes),
         starts=offsets(take(sizes, classes)),
         order=order,
         ranges=take(detections.ranges[:, settings.modes.index(mode)], order),
@@ -80,5 +95,5 @@ def rank_detections(records: MatchRecords, settings: Settings, mode: MatchMode) 
         ignored=take(matches.ignored, rows),
         target_class=target_class,
         target_ranges=target_ranges,
-        targets=torch.stack(counted),
+        targets=counted,
     )

@@ -53,7 +53,7 @@ def _values(matches: EpochMatches, class_metrics: bool) -> dict[str, Any]:
 
 def _as_tensors(values: Mapping[str, Any], device: torch.device) -> dict[str, Tensor]:
     """They travel to the device together."""
-    joined = np.hstack([*values.values()]).astype(np.float32)
+    joined = np.concatenate([*values.values()], axis=None).astype(np.float32)
     joined[np.isnan(joined)] = -1
     sizes = [np.size(value) for value in values.values()]
     parts = zip(values.items(), torch.from_numpy(joined).to(device).split(sizes), strict=True)

@@ -17,6 +17,7 @@ from lightning_detmap.ops.indexing import (
     owners,
     positions,
     starts_run,
+    sum_by,
     take,
 )
 from lightning_detmap.ops.sorting import falling_keys, sort_order
@@ -127,7 +128,7 @@ class ConfidenceSweep:
         levels = thresholds.shape[0] + 1
         level = torch.bucketize(self.confidences.to(thresholds.dtype), thresholds, right=True)
         cells = level.add_(self.class_at, alpha=levels)
-        below = torch.bincount(cells, minlength=self.targets.shape[0] * levels).view(-1, levels)
+        below = sum_by(cells, self.targets.shape[0] * levels).view(-1, levels)
         return self.starts.diff()[:, None] - below.cumsum(1)[:, :-1]
 
     def _true_among(self, kept: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ from lightning_detmap.geometry.coco_entries import CocoEntry, box_of
 from lightning_detmap.inputs.batch import Objects
 from lightning_detmap.inputs.fields import SIDES, Field, Side
 from lightning_detmap.ops.devices import working_device
-from lightning_detmap.ops.indexing import take
+from lightning_detmap.ops.indexing import is_finite, take
 from lightning_detmap.rules.protocols import EvalProtocol
 
 _ADVICE = "Rotated boxes need box_format='cxcywhr', 'xywhr' or 'xyxyxyxy'."
@@ -82,7 +82,7 @@ class BoxGeometry(Geometry[Boxes]):
             self.protocol,
         )
         xyxy = boxes if box_format == "xyxy" else to_xyxy(boxes.to(rules.dtype), box_format)
-        left, top, right, bottom = (column.to(rules.dtype).contiguous() for column in xyxy.T)
+        left, top, right, bottom = xyxy.T.to(rules.dtype, memory_format=torch.contiguous_format)
         if rules.xywh_arithmetic and box_format not in CORNER_FORMATS:
             width, height = (column.to(rules.dtype) for column in boxes.T[2:])
         else:
@@ -91,7 +91,7 @@ class BoxGeometry(Geometry[Boxes]):
             right, bottom = left + width, top + height
         extra = rules.extra_pixel
         area = (width + extra) * (height + extra) if extra else width * height
-        valid = (area + right).add_(bottom).isfinite() & (torch.minimum(width, height) >= 0)
+        valid = is_finite((area + right).add_(bottom)) & (torch.minimum(width, height) >= 0)
         return Boxes(area, valid, left, top, right, bottom)
 
     @override

@@ -16,7 +16,7 @@ from lightning_detmap.geometry.coco_entries import CocoEntry, has_box, numbers
 from lightning_detmap.geometry.rotated import RotatedGeometry
 from lightning_detmap.inputs.batch import Objects
 from lightning_detmap.inputs.fields import AREA, Field, Side
-from lightning_detmap.ops.devices import constant
+from lightning_detmap.ops.devices import at_once, constant
 from lightning_detmap.ops.indexing import nonzero, positions, take
 from lightning_detmap.results import Outline
 from lightning_detmap.rules.protocols import EvalProtocol
@@ -25,6 +25,7 @@ from lightning_detmap.rules.protocols import EvalProtocol
 _OF_EACH_SIDE = (0.025, 0.035, 0.079, 0.072, 0.062, 0.107, 0.087, 0.089)
 COCO_SIGMAS = (0.026, *(sigma for sigma in _OF_EACH_SIDE for _ in range(2)))
 _LIMBS = ([3, 1, 0, 2, 4], [9, 7, 5, 6, 8, 10], [15, 13, 11, 12, 14, 16], [5, 11], [6, 12])
+_PAIRS_AT_ONCE = 1 << 13
 _SHARE_OF_BOX = 0.53  # what a person covers of their box, by ultralytics' estimate
 
 
@@ -87,7 +88,7 @@ class KeypointGeometry(Geometry[Poses]):
 
     @override
     def similarity(self, pairs: ShapePairs[Poses], rules: EvalProtocol) -> Tensor:
-        parts = positions(pairs.target).split(1 << (12 if pairs.target.is_cpu else 18))
+        parts = positions(pairs.target).split(at_once(pairs.target.device, _PAIRS_AT_ONCE))
         return torch.cat(
             [
                 self._oks(pairs, take(pairs.detection, part), take(pairs.target, part))

@@ -6,6 +6,7 @@ Most of a mask is background, so the work is done on its 64-bit words that are n
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -23,15 +24,14 @@ from lightning_detmap.geometry.coco_entries import CocoEntry, encode, mask_tools
 from lightning_detmap.inputs.batch import Objects
 from lightning_detmap.inputs.fields import Field, Side, as_tensor
 from lightning_detmap.ops.bits import count_bits, pack_bits
+from lightning_detmap.ops.devices import at_once, integers
 from lightning_detmap.ops.indexing import (
     bounded_slices,
     expand_runs,
     lookup,
-    nonzero,
     offsets,
-    owners,
-    skip_zeros,
     take,
+    without_zeros,
 )
 from lightning_detmap.ops.threads import in_parallel
 from lightning_detmap.results import Outline
@@ -43,13 +43,26 @@ _DRAWN_SIDE = 240  # pixels
 
 
 class PackedMasks(NamedTuple):
-    """Some masks of one image, end to end."""
+    """Masks end to end, a bit per pixel."""
 
-    masks: int
-    length: int  # words per mask
-    address: Tensor  # (kept,) of each kept word. The others are zero.
+    sizes: list[tuple[int, int]]  # for each run of equal masks: how many, and the words of each
     words: Tensor  # (kept,) int64
-    cost: int
+    address: Tensor | None  # (kept,) of each word, once those that are zero have been dropped
+    is_target: bool
+
+    @property
+    def total(self) -> int:
+        return sum(count * length for count, length in self.sizes)
+
+    @property
+    def cost(self) -> int:
+        """Targets regain their zeros when they are matched."""
+        kept = 0 if self.address is None else self.address.shape[0]
+        return (self.total // 2 if self.is_target else kept) // (4 if self.words.is_cpu else 6)
+
+    @property
+    def spare_bytes(self) -> int:
+        return self.words.nbytes if self.address is None else 0
 
 
 @dataclass
@@ -88,25 +101,25 @@ class MaskGeometry(Geometry[Masks]):
 
     @override
     def fields(self) -> Sequence[Field]:
-        return [Field("masks", ("H", "W"), pack=_pack_both_sides)]
+        return [Field("masks", ("H", "W"), pack=_pack_both_sides, compact=_without_zeros)]
 
     @override
     def shapes(self, objects: Objects, side: Side) -> Masks:
-        parts, device = objects.columns["masks"], objects.labels.device
-        sizes = [(part.masks, part.length, part.words.shape[0]) for part in parts]
-        counts, lengths, kept = torch.tensor(sizes, dtype=torch.int64, device=device).view(-1, 3).T
-        start = offsets(lengths.repeat_interleave(counts))
-        words = torch.cat([kept[:0], *(part.words.to(device) for part in parts)])
-        address = torch.cat([kept[:0], *(part.address.to(device) for part in parts)])
-        address += take(offsets(counts * lengths), owners(kept))
-        nonzeros = nonzero(words.bool())
-        if nonzeros.shape != words.shape:
-            words, address = take(words, nonzeros), take(address, nonzeros)
+        parts, device = _without_zeros(objects.columns["masks"]), objects.labels.device
+        lengths = [length for part in parts for count, length in part.sizes for _ in range(count)]
+        start = offsets(integers(lengths, device))
+        words = torch.cat([start[:0], *(part.words.to(device) for part in parts)])
+        address, kept, total = torch.empty_like(words), 0, 0
+        for part in parts:
+            assert part.address is not None
+            torch.add(part.address.to(device), total, out=address[kept : kept + len(part.words)])
+            kept, total = kept + len(part.words), total + part.total
         first = torch.searchsorted(address, start)
         area = take(offsets(count_bits(words)), first).diff().double()
-        filled = FilledWords(words, address, sum(count * length for count, length, _ in sizes))
         valid = torch.ones_like(area, dtype=torch.bool)
-        return Masks(area, valid, start[:-1], first[:-1], first.diff(), filled)
+        return Masks(
+            area, valid, start[:-1], first[:-1], first.diff(), FilledWords(words, address, total)
+        )
 
     @override
     def similarity(self, pairs: ShapePairs[Masks], rules: EvalProtocol) -> Tensor:
@@ -116,8 +129,8 @@ class MaskGeometry(Geometry[Masks]):
         (top, bottom), (their_top, their_bottom) = ours.span(rows), theirs.span(pairs.target)
         counts *= (top + distance <= their_bottom) & (bottom + distance >= their_top)
         shared = torch.zeros_like(counts)
-        for part in bounded_slices(counts, _WORDS_AT_ONCE):
-            pair, word = expand_runs(first[part], counts[part])
+        for part, total in bounded_slices(counts, at_once(counts.device, _WORDS_AT_ONCE)):
+            pair, word = expand_runs(first[part], counts[part], total)
             address = take(ours.filled.address, word).add_(take(distance[part], pair))
             both = take(theirs.filled.with_zeros, address).bitwise_and_(
                 take(ours.filled.words, word)
@@ -184,8 +197,22 @@ def _pack(stack: Tensor, is_target: bool) -> list[PackedMasks]:
     step, parts = max(1, _PIXELS_AT_ONCE // max(1, height * width)), []
     for first in range(0, count, step):
         words = pack_bits(_cut(stack[first : first + step]).flatten(1))
-        address, kept = skip_zeros(words.flatten())
-        # Targets regain their zeros when they are matched. A GPU keeps more, to wait less.
-        cost = (words.numel() // 2 if is_target else kept.shape[0]) // (4 if kept.is_cpu else 32)
-        parts.append(PackedMasks(words.shape[0], words.shape[1], address, kept, cost))
-    return parts
+        parts.append(
+            PackedMasks([(words.shape[0], words.shape[1])], words.flatten(), None, is_target)
+        )
+    return _without_zeros(parts) if stack.is_cpu else parts  # elsewhere, that needs a wait
+
+
+def _without_zeros(parts: list[PackedMasks]) -> list[PackedMasks]:
+    compact = []
+    for (is_done, _), group in groupby(
+        parts, lambda one: (one.address is not None, one.words.device)
+    ):
+        run = list(group)
+        if not is_done:
+            words = torch.cat([part.words for part in run]) if len(run) > 1 else run[0].words
+            address, kept = without_zeros(words)
+            sizes = [size for part in run for size in part.sizes]
+            run = [PackedMasks(sizes, kept, address, run[0].is_target)]
+        compact += run
+    return compact

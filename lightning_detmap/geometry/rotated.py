@@ -21,12 +21,13 @@ from lightning_detmap.geometry.box_formats import COLUMNS, stated_format, to_cor
 from lightning_detmap.geometry.boxes import Boxes
 from lightning_detmap.inputs.batch import Objects
 from lightning_detmap.inputs.fields import SIDES, Field, Side
-from lightning_detmap.ops.devices import working_device
+from lightning_detmap.ops.devices import at_once, working_device
 from lightning_detmap.ops.indexing import nonzero, take
 from lightning_detmap.results import Outline
 from lightning_detmap.rules.protocols import EvalProtocol
 
 _ADVICE = "Those are four corners. Five columns need box_format='cxcywhr' or 'xywhr'."
+_PAIRS_AT_ONCE = 1 << 12  # each needs 1 kB
 _EPSILON = 1e-7  # probiou's
 
 
@@ -88,7 +89,7 @@ class RotatedGeometry(Geometry[Quadrilaterals]):
             ours.shared_length(theirs, pairs, 0) * ours.shared_length(theirs, pairs, 1) > 0
         )
         shared = ours.area.new_zeros(detection.shape)
-        for part in near.split(1 << (12 if near.is_cpu else 18)):  # each pair needs 1 kB
+        for part in near.split(at_once(near.device, _PAIRS_AT_ONCE)):
             both = ours.points(take(detection, part)), theirs.points(take(target, part))
             shared.scatter_(0, part, _shared_area(*both))
         ours, theirs = (replace(one, area=one.exact_area) for one in (ours, theirs))

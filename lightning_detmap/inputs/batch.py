@@ -30,6 +30,7 @@ class Batch:
     ids: list[SampleId | None]  # per image
     subsets: list[list[str] | None]  # per image
     cost: int  # of matching it, in boxes
+    spare_bytes: int = 0  # that `join_batches` would free
 
     @property
     def device(self) -> torch.device:
@@ -39,13 +40,21 @@ class Batch:
 def join_batches(
     batches: Sequence[Batch], fields: dict[Side, tuple[Field, ...]], device: torch.device
 ) -> Batch:
-    return Batch(
+    sides = [
         join_objects([batch.detections for batch in batches], fields["preds"], device),
         join_objects([batch.targets for batch in batches], fields["target"], device),
-        list(chain.from_iterable(batch.ids for batch in batches)),
-        list(chain.from_iterable(batch.subsets for batch in batches)),
-        sum(batch.cost for batch in batches),
-    )
+    ]
+    ids = list(chain.from_iterable([batch.ids for batch in batches]))
+    subsets = list(chain.from_iterable([batch.subsets for batch in batches]))
+    parts = [
+        part
+        for side in sides
+        for field in fields["preds"]
+        if field.pack
+        for part in side.columns[field.key]
+    ]
+    cost = len(ids) + sum(len(side.labels) for side in sides) + sum(part.cost for part in parts)
+    return Batch(sides[0], sides[1], ids, subsets, cost)
 
 
 def join_objects(
@@ -70,7 +79,7 @@ def join_objects(
     for field in fields:
         pieces: list[Any] = [part.columns.get(field.key) for part in parts]
         if field.in_parts:
-            columns[field.key] = list(chain.from_iterable(pieces))
+            columns[field.key] = field.compact(list(chain.from_iterable(pieces)))
         elif not field.optional or any(piece is not None for piece in pieces):
             columns[field.key] = column(pieces, field.fixed_row_shape)
     counts = list(chain.from_iterable(part.counts for part in parts))

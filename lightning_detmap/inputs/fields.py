@@ -31,6 +31,8 @@ class Field:
         per_image: It is one list of labels for the whole image.
         pack: For values too large to keep as they are: `(preds, targets)`, a tensor per image
             each, to two lists of parts. Each part has a `cost`, which is its matching's in boxes.
+        compact: `parts -> parts`, to free their `spare_bytes`. Unlike `pack`, it may wait for the
+            device.
     """
 
     key: str
@@ -41,6 +43,7 @@ class Field:
     advice: str = ""
     per_image: bool = False
     pack: Callable[[list[Tensor], list[Tensor]], tuple[list, list]] | None = None
+    compact: Callable[[list], list] = list
 
     @cached_property
     def fixed_row_shape(self) -> tuple[int, ...]:
@@ -60,6 +63,7 @@ class Field:
 
 
 LABELS = Field("labels")  # read first, since it gives the number of objects
+NOT_WHOLE = -(2**63)  # stands for a label such as 0.5
 SCORES = Field("scores", sides=("preds",))
 AREA = Field("area", sides=("target",), optional=True)
 RESULT_AREA = Field("result_area", sides=("preds",), optional=True)  # as pycocotools reads a file
@@ -98,8 +102,15 @@ def has_fractions(labels: Tensor) -> bool:
     return labels.is_floating_point() and bool((labels.frac() != 0).any())
 
 
+def has_visible_fractions(labels: Tensor) -> bool:
+    """Off the CPU, looking would need a wait. There `widen` marks them, for an error later."""
+    return labels.is_cpu and has_fractions(labels)
+
+
 def widen(column: Tensor, field: Field) -> Tensor:
     """To a type that joins with any other batch's column without rounding."""
+    if field is LABELS and column.is_floating_point() and not column.is_cpu:
+        return column.long().masked_fill_(column.frac() != 0, NOT_WHOLE)
     if field is LABELS or not column.is_floating_point():
         return column.long()
     return column if column.element_size() >= 4 else column.float()

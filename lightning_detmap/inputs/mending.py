@@ -14,7 +14,7 @@ from lightning_detmap.inputs.fields import (
     Field,
     Side,
     as_tensor,
-    has_fractions,
+    has_visible_fractions,
     widen,
 )
 
@@ -49,7 +49,7 @@ class FieldReader:
         if labels.squeeze().ndim > 1 and labels.numel():
             raise self._wrong_shape(image, LABELS, "(n,)", labels)
         labels = labels.flatten()
-        if has_fractions(labels):
+        if has_visible_fractions(labels):
             odd = labels[labels.frac() != 0][0]
             raise ValueError(f"Expected {self._side}[{image}]['labels'] to be whole, not {odd}")
         return labels

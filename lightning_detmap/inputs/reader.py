@@ -5,13 +5,19 @@ batch, and its Python overhead is most of a small batch's cost. `mending` reads 
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_detmap.inputs.batch import Batch, Objects
-from lightning_detmap.inputs.fields import LABELS, Annotations, Field, Side, has_fractions, widen
+from lightning_detmap.inputs.fields import (
+    LABELS,
+    Annotations,
+    Field,
+    Side,
+    has_visible_fractions,
+    widen,
+)
 from lightning_detmap.inputs.label_lists import read_label_lists
 from lightning_detmap.inputs.mending import FieldReader
 from lightning_detmap.inputs.sample_ids import SampleIds, read_ids
@@ -22,7 +28,7 @@ _PLAIN = {Tensor}
 _WIDE_FLOATS = (torch.float32, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 _cat, _numel = torch.cat, Tensor.numel
-_keys: Any = dict.keys  # raises for an image that is no dict
+_NO_KEYS = frozenset[str]()
 
 
 def read_batch(
@@ -40,7 +46,7 @@ def read_batch(
             f"Expected `preds` and `target` to have one dict per image each, "
             f"but got {len(preds)} and {len(target)}"
         )
-    cost = len(preds) + sum(detections.counts) + sum(targets.counts)
+    cost, spare_bytes = len(preds) + sum(detections.counts) + sum(targets.counts), 0
     for field in of_preds:
         if field.pack:
             packed = field.pack(
@@ -49,10 +55,16 @@ def read_batch(
             )
             detections.columns[field.key], targets.columns[field.key] = packed
             cost += sum(part.cost for parts in packed for part in parts)
+            spare_bytes += sum(part.spare_bytes for parts in packed for part in parts)
     if settings.protocol.is_federated:
         targets.columns |= read_label_lists(target)
     return Batch(
-        detections, targets, read_ids(ids, len(preds)), read_subsets(subsets, len(preds)), cost
+        detections,
+        targets,
+        read_ids(ids, len(preds)),
+        read_subsets(subsets, len(preds)),
+        cost,
+        spare_bytes,
     )
 
 
@@ -72,23 +84,25 @@ def read_side(images: Annotations, side: Side, settings: Settings) -> Objects:
 def _read_fast(images: Annotations, fields: Sequence[Field]) -> Objects | None:
     """None unless one `cat` per field gives the columns exactly."""
     try:
-        keys = set[str]().union(*map(_keys, images))
         parts = [image["labels"] for image in images]
-        counts, labels = [*map(_numel, parts)], _cat(parts)
+        counts, labels, keys = [*map(_numel, parts)], _cat(parts), _NO_KEYS.union(*images)
         if labels.dtype not in _INTEGERS:
             labels = _widened(labels, parts, LABELS)
         columns, tidy = {}, labels.ndim == 1
         for field in fields:
             key = field.key
-            if field.in_parts or (field.optional and key not in keys):
+            if (field.optional and key not in keys) or field.in_parts:
                 continue
             parts = [image[key] for image in images]
             column, sizes = _cat(parts), [*map(_numel, parts)]
             if column.dtype not in _WIDE_FLOATS or column.requires_grad:
                 column = _widened(column, parts, field)
+            if column.ndim == 1 and not field.row_shape:
+                columns[key], tidy = column, tidy and sizes == counts
+                continue
             row_shape = column.shape[1:]
             size = row_shape.numel()
-            tidy &= sizes == (counts if size == 1 else [size * n for n in counts])
+            tidy &= sizes == [size * n for n in counts]
             if field.mend:
                 tidy &= {*map(type, parts)} == _PLAIN
             if tidy and row_shape != field.row_shape:
@@ -103,7 +117,7 @@ def _read_fast(images: Annotations, fields: Sequence[Field]) -> Objects | None:
 def _widened(column: Tensor, parts: list[Tensor], field: Field) -> Tensor:
     # Joining unlike types can round: one empty float tensor turns all labels into floats.
     if any(part.dtype != column.dtype for part in parts) or (
-        field is LABELS and has_fractions(column)
+        field is LABELS and has_visible_fractions(column)
     ):
         raise ValueError("not tidy")
     return widen(column.detach(), field)

@@ -15,7 +15,8 @@ from lightning_detmap.matching.grouping import GroupedDetections, group_detectio
 from lightning_detmap.matching.pairs import candidate_pairs, passing_pairs
 from lightning_detmap.matching.prepared import PreparedBatch, PreparedObjects
 from lightning_detmap.matching.threshold_bits import area_ranges, threshold_bits
-from lightning_detmap.ops.indexing import nonzero, take
+from lightning_detmap.ops.devices import integers
+from lightning_detmap.ops.indexing import count_by, nonzero, take
 from lightning_detmap.ops.threads import engine_mode
 from lightning_detmap.rules.settings import MatchMode, Settings
 from lightning_detmap.state.records import (
@@ -84,14 +85,17 @@ def match_groups(batch: PreparedBatch, grouped: GroupedDetections) -> Assignment
 def _image_table(batch: PreparedBatch, ids: list[SampleId | None]) -> ImageTable:
     def invalid(objects: PreparedObjects) -> Tensor:
         valid = reduce(torch.logical_and, (shapes.valid for shapes in objects.shapes.values()))
-        return objects.per_image(nonzero(~valid)).int()
+        return count_by(objects.image, len(objects.counts), ~valid).int()
 
     ones = torch.ones_like(batch.detections.counts)
     if ids.count(None) == len(ids):
         numbers, has_id = torch.zeros_like(ones), torch.zeros_like(ones, dtype=torch.bool)
     else:
-        numbers = ones.new_tensor([one if isinstance(one, int) else 0 for one in ids])
-        has_id = ones.new_tensor([isinstance(one, int) for one in ids], dtype=torch.bool)
+        listed = [one if isinstance(one, int) else 0 for one in ids]
+        numbers, known = integers(listed + [isinstance(one, int) for one in ids], ones.device).view(
+            2, -1
+        )
+        has_id = known.bool()
     return ImageTable(ones, numbers, has_id, invalid(batch.detections), invalid(batch.targets))
 
 
@@ -104,7 +108,7 @@ def _match_table(
     return MatchTable(
         detections.per_image(rows),
         detections.position(rows),
-        take(grouped.turn, matched).int(),
+        (torch.zeros_like(rows) if grouped.turn is None else take(grouped.turn, matched)).int(),
         take(true_positives.T, matched),
         take(ignored.T, matched),
     )
@@ -114,7 +118,9 @@ def _detection_ranges(batch: PreparedBatch, mode: MatchMode, grouped: GroupedDet
     shapes = batch.detections.shapes[mode.iou_type]
     ranges = area_ranges(batch.detections.area(mode.iou_type, RESULT_AREA), grouped.rules)
     # An invalid detection has no area to trust, so it is a false positive in every range.
-    ranges.index_fill_(0, nonzero(~shapes.valid), (1 << len(grouped.rules.area_bounds)) - 1)
+    ranges.bitwise_or_(
+        (~shapes.valid).to(ranges.dtype).mul_((1 << len(grouped.rules.area_bounds)) - 1)
+    )
     if mode.iou_type in batch.excused:
         ranges *= ~batch.excused[mode.iou_type]
     return ranges.index_fill_(0, grouped.over_cap, 0)

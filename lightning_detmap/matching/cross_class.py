@@ -102,7 +102,7 @@ class _NearestTargets:
         self._labels, targets = take(batch.detections.labels, grouped.rows), batch.targets.labels
         self._count = count = grouped.rows.shape[0]
         # Among equally similar targets: the lowest label, then a counted one, then the first.
-        by_label = targets.argsort(stable=True) if targets.numel() else targets
+        by_label = targets.argsort(stable=True)
         ignored = ~batch.counted(grouped.geometry.iou_type)
         label_rank = torch.searchsorted(take(targets, by_label), targets)
         self._preferred = sort_order(label_rank, ignored.long())

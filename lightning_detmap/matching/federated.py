@@ -8,20 +8,26 @@ from torch import Tensor
 
 from lightning_detmap.inputs.fields import LABEL_LISTS
 from lightning_detmap.inputs.label_lists import LabelLists
+from lightning_detmap.ops.devices import integers
 from lightning_detmap.ops.indexing import owners, pair_codes, take
 
 ImagesAndLabels = tuple[Tensor, Tensor]
 
 
 def verification(
-    detections: ImagesAndLabels, targets: ImagesAndLabels, columns: dict[str, Sequence[LabelLists]]
+    detections: ImagesAndLabels,
+    targets: ImagesAndLabels,
+    columns: dict[str, Sequence[LabelLists]],
+    images: int,
 ) -> tuple[Tensor, Tensor]:
     """(n,) bool each, about a detection's class in its image.
 
     Whether it is known to be there or not, and whether some of its objects lack a label.
     """
     lists = [_flattened(columns[field.key], detections[0].device) for field in LABEL_LISTS]
-    (ours, present, absent, incomplete), size = pair_codes(detections, targets, *lists)
+    (ours, present, absent, incomplete), size = pair_codes(
+        detections, targets, *lists, indices=images
+    )
 
     def is_among(*listed: Tensor) -> Tensor:
         flags = ours.new_zeros(size, dtype=torch.bool)
@@ -32,5 +38,5 @@ def verification(
 
 def _flattened(parts: Sequence[LabelLists], device: torch.device) -> ImagesAndLabels:
     counts = list(chain.from_iterable(part.counts for part in parts))
-    image = owners(torch.tensor(counts, dtype=torch.int64, device=device), sum(counts))
+    image = owners(integers(counts, device), sum(counts))
     return image, torch.cat([image[:0], *(part.labels.to(device) for part in parts)])

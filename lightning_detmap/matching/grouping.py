@@ -4,13 +4,12 @@ from functools import partial
 from math import inf
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from lightning_detmap.geometry.base import Geometry, ShapePairs, Shapes, Window
 from lightning_detmap.matching.prepared import PreparedBatch
-from lightning_detmap.ops.indexing import nonzero, pair_codes, position_in_run, take
-from lightning_detmap.ops.sorting import falling_keys, sort_order
+from lightning_detmap.ops.indexing import nonzero, pair_codes, position_in_run, sum_by, take
+from lightning_detmap.ops.sorting import sort_order
 from lightning_detmap.rules.protocols import EvalProtocol
 from lightning_detmap.rules.settings import MatchMode
 
@@ -18,25 +17,31 @@ from lightning_detmap.rules.settings import MatchMode
 class Groups(NamedTuple):
     detections: Tensor  # (n,) each detection's group
     targets: Tensor  # (m,)
+    sizes: Tensor  # (total,) targets in each
     total: int
 
 
 class GroupedDetections(NamedTuple):
-    """The detections that may match, by group and then by falling confidence."""
+    """The detections that have a target in their group, by group and then by falling confidence."""
 
     rows: Tensor  # (n,) of the batch
-    turn: Tensor  # (n,) within the cap's scope: 0 chooses first
+    may_match: Tensor  # (n,) bool: eligible, and within the cap
+    turn: (
+        Tensor | None
+    )  # (n,) within the cap's scope, where 0 chooses first. None if no cap needs it.
     over_cap: Tensor  # rows of the batch that the detection cap drops
     groups: Groups
-    shapes: Shapes  # (n)
-    target_shapes: Shapes  # (m)
+    shapes: Shapes  # of the whole batch
+    target_shapes: Shapes
     crowds: Tensor | None  # (m,) bool, None if there are none
     geometry: Geometry
     rules: EvalProtocol
 
     def similarity(self, detection: Tensor, target: Tensor) -> Tensor:
         is_crowd = None if self.crowds is None else take(self.crowds, target)
-        pairs = ShapePairs(self.shapes, self.target_shapes, detection, target, is_crowd)
+        pairs = ShapePairs(
+            self.shapes, self.target_shapes, take(self.rows, detection), target, is_crowd
+        )
         return self.geometry.similarity(pairs, self.rules)
 
     def windows(self, axis: int, threshold: float) -> tuple[Window, Window] | None:
@@ -48,7 +53,7 @@ class GroupedDetections(NamedTuple):
         if self.crowds is not None:
             low, high = theirs
             theirs = Window(low.masked_fill(self.crowds, -inf), high.masked_fill(self.crowds, inf))
-        return ours, theirs
+        return Window(*(take(end, self.rows) for end in ours)), theirs
 
 
 def group_detections(
@@ -57,32 +62,36 @@ def group_detections(
     """Only `eligible` detections may match, but all count towards the cap."""
     groups = _groups(batch, mode.pooled)
     # Most detections have no target of their class in their image, and need no sorting.
-    matters = torch.bincount(groups.targets, minlength=groups.total).bool()
-    cap = rules.class_cap or batch.most_detections
-    capped = batch.most_detections > cap
-    if capped:
-        matters |= torch.bincount(groups.detections, minlength=groups.total) > cap
+    matters, cap = groups.sizes.bool(), rules.class_cap or batch.most_detections
+    if is_capped := batch.most_detections > cap:
+        matters |= sum_by(groups.detections, groups.total) > cap
     rows = take(matters, groups.detections)
     rows = nonzero(rows if rules.class_cap else rows & eligible)
-    group = take(groups.detections, rows)
-    order = sort_order(group, *falling_keys(take(batch.confidences, rows)))
-    rows, group = take(rows, order), take(group, order)
-    turn = position_in_run(group) if batch.image_turn is None else take(batch.image_turn, rows)
-    keep, over_cap = take(eligible, rows), rows[:0]
-    if capped:
+    group, keys = take(groups.detections, rows), batch.confidence_keys(rows)
+    if keys or not mode.pooled:
+        order = sort_order(group, *keys)
+        rows, group = take(rows, order), take(group, order)
+    turn = (
+        position_in_run(group)
+        if rules.class_cap
+        else None
+        if batch.image_turn is None
+        else take(batch.image_turn, rows)
+    )
+    may_match, over_cap = take(eligible, rows), rows[:0]
+    if is_capped and turn is not None:
         beyond = turn >= cap
         if rules.uncap_dense:
-            counted = take(groups.targets, nonzero(batch.counted(mode.iou_type)))
-            beyond &= take(torch.bincount(counted, minlength=groups.total) <= cap, group)
-        keep, over_cap = keep & ~beyond, take(rows, nonzero(beyond))
-    if (kept := nonzero(keep)).shape != keep.shape:
-        rows, group, turn = (take(column, kept) for column in (rows, group, turn))
+            counted = sum_by(groups.targets, groups.total, batch.counted(mode.iou_type).long())
+            beyond &= take(counted <= cap, group)
+        may_match, over_cap = may_match & ~beyond, take(rows, nonzero(beyond))
     return GroupedDetections(
         rows,
+        may_match,
         turn,
         over_cap,
         groups._replace(detections=group),
-        batch.detections.shapes[mode.iou_type].select(rows),
+        batch.detections.shapes[mode.iou_type],
         batch.targets.shapes[mode.iou_type],
         batch.flagged if rules.flagged_are_crowds else None,
         batch.settings.geometries[mode.iou_type],
@@ -92,7 +101,9 @@ def group_detections(
 
 def _groups(batch: PreparedBatch, pooled: bool) -> Groups:
     sides = batch.detections, batch.targets
-    if pooled:
-        return Groups(sides[0].image, sides[1].image, sides[0].counts.shape[0])
-    (detections, targets), total = pair_codes(*((one.image, one.labels) for one in sides))
-    return Groups(detections, targets, total)
+    codes, total = [one.image for one in sides], sides[0].counts.shape[0]
+    if not pooled:
+        lows, highs = zip(*(one.label_span for one in sides), strict=True)
+        pairs = ((one.image, one.labels) for one in sides)
+        codes, total = pair_codes(*pairs, indices=total, span=(min(lows), max(highs)))
+    return Groups(codes[0], codes[1], sum_by(codes[1], total), total)

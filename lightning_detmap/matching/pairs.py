@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_detmap.geometry.base import Window
 from lightning_detmap.matching.grouping import GroupedDetections, Groups
+from lightning_detmap.ops.devices import at_once
 from lightning_detmap.ops.indexing import (
     bounded_slices,
     expand_runs,
@@ -64,7 +65,9 @@ def similar_pairs(grouped: GroupedDetections) -> Iterator[Pairs]:
             passing &= similarity == take(best, detection)
         parts.append(Pairs(detection, target, similarity).select(nonzero(passing)))
         # Few pairs pass, and matching has a high cost per call.
-        if len(parts) == _PARTS_AT_ONCE or sum(len(one.target) for one in parts) >= _PAIRS_AT_ONCE:
+        if len(parts) == _PARTS_AT_ONCE or sum(len(one.target) for one in parts) >= at_once(
+            target.device, _PAIRS_AT_ONCE
+        ):
             yield _joined(parts)
             parts = []
     if parts:
@@ -76,26 +79,30 @@ def candidate_pairs(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Detection and target of the pairs that might reach `threshold`. At 0, all, in order."""
     runs = _whole_groups(grouped.groups)
+    total: int | None = int(runs.counts.mul_(grouped.may_match).sum())
     if windows := grouped.windows(1, threshold * _SLACK):
-        is_dense = runs.counts.sum() > _DENSE * runs.counts.shape[0]
+        is_dense = (total or 0) > _DENSE * runs.counts.shape[0]
         if is_dense and (across := grouped.windows(0, threshold * _SLACK)):
-            runs = _strips(grouped.groups, *across)
+            runs, total = _strips(grouped.groups, *across), None
+            runs.counts.view(-1, runs.per_detection).mul_(grouped.may_match[:, None])
         (low, high), (floor, ceiling) = windows[0], (take(end, runs.targets) for end in windows[1])
     width = runs.per_detection
     per_detection = runs.counts if width == 1 else runs.counts.view(-1, width).sum(1)
-    for part in bounded_slices(per_detection, _PAIRS_AT_ONCE):
+    for part, count in bounded_slices(
+        per_detection, at_once(per_detection.device, _PAIRS_AT_ONCE), total
+    ):
         rows = slice(part.start * width, part.stop * width)
-        run, entry = expand_runs(runs.first[rows], runs.counts[rows])
+        run, entry = expand_runs(runs.first[rows], runs.counts[rows], count)
         detection = run if width == 1 else run // width
         if windows:
             is_near = take(low[part], detection) <= take(ceiling, entry)
             near = nonzero(is_near.bitwise_and_(take(high[part], detection) >= take(floor, entry)))
             detection, entry = take(detection, near), take(entry, near)
-        yield detection.add_(part.start), take(runs.targets, entry)
+        yield detection.add_(part.start) if part.start else detection, take(runs.targets, entry)
 
 
 def _whole_groups(groups: Groups) -> _Candidates:
-    sizes = torch.bincount(groups.targets, minlength=groups.total)
+    sizes = groups.sizes
     first, counts = take(offsets(sizes), groups.detections), take(sizes, groups.detections)
     return _Candidates(sort_order(groups.targets), first, counts)
 

@@ -12,8 +12,10 @@ from lightning_detmap.inputs.batch import Batch, Objects
 from lightning_detmap.inputs.fields import AREA, RESULT_AREA, SCORES, Field, Side
 from lightning_detmap.matching.federated import verification
 from lightning_detmap.matching.threshold_bits import area_ranges
+from lightning_detmap.ops.devices import integers
 from lightning_detmap.ops.indexing import (
     extremes,
+    is_finite,
     nonzero,
     offsets,
     owners,
@@ -36,14 +38,23 @@ class PreparedObjects:
     labels: Tensor  # (n,)
     shapes: dict[str, Shapes]  # by IoU type
     given: Objects
+    label_span: tuple[int, int]  # no label is outside it
     given_rows: Tensor | None = None  # (n,) each one's row in `given`, if that has padding
 
     @classmethod
-    def of(cls, objects: Objects, side: Side, settings: Settings) -> "PreparedObjects":
-        counts = torch.tensor(objects.counts, dtype=torch.int64, device=objects.labels.device)
+    def of(
+        cls, objects: Objects, side: Side, settings: Settings, known: tuple | None = None
+    ) -> "PreparedObjects":
+        """`known` may have its counts as a tensor, and its labels' extremes."""
+        counts, span = known or (
+            integers(objects.counts, objects.labels.device),
+            *extremes(objects.labels),
+        )
         shapes = {kind: one.shapes(objects, side) for kind, one in settings.geometries.items()}
-        prepared = cls(counts, owners(counts, sum(objects.counts)), objects.labels, shapes, objects)
-        return prepared._without_padding() if extremes(objects.labels)[0] < 0 else prepared
+        prepared = cls(
+            counts, owners(counts, sum(objects.counts)), objects.labels, shapes, objects, span
+        )
+        return prepared._without_padding() if span[0] < 0 else prepared
 
     def column(self, key: str | None) -> Tensor | None:
         """(n,) None for an optional field that no image has."""
@@ -68,7 +79,7 @@ class PreparedObjects:
     @cached_property
     def stored_labels(self) -> Tensor:
         """In 32 bits, if they fit."""
-        low, high = extremes(self.labels)
+        low, high = self.label_span
         return self.labels.int() if low >= -(2**31) and high < 2**31 else self.labels
 
     def _without_padding(self) -> "PreparedObjects":
@@ -77,15 +88,19 @@ class PreparedObjects:
         rows = nonzero(reduce(torch.logical_or, extents, self.labels >= 0))
         shapes = {kind: one.select(rows) for kind, one in self.shapes.items()}
         image, labels = take(self.image, rows), take(self.labels, rows)
-        return PreparedObjects(self.per_image(rows), image, labels, shapes, self.given, rows)
+        [span] = extremes(labels)
+        return PreparedObjects(self.per_image(rows), image, labels, shapes, self.given, span, rows)
 
 
 class PreparedBatch:
     def __init__(self, batch: Batch, settings: Settings) -> None:
         """`batch` comes from `join_batches`."""
         self.settings = settings
-        self.detections = PreparedObjects.of(batch.detections, "preds", settings)
-        self.targets = PreparedObjects.of(batch.targets, "target", settings)
+        ours, theirs = batch.detections, batch.targets
+        counts = integers(ours.counts + theirs.counts, ours.labels.device).view(2, len(ours.counts))
+        known = [*zip(counts, extremes(ours.labels, theirs.labels), strict=True)]
+        self.detections = PreparedObjects.of(ours, "preds", settings, known[0])
+        self.targets = PreparedObjects.of(theirs, "target", settings, known[1])
         self.most_detections = max(batch.detections.counts, default=0)  # in one image
 
         flags = self.targets.column(settings.protocol.flag_key)
@@ -99,7 +114,7 @@ class PreparedBatch:
         assert scores is not None
         scores = scores.double() if scores.dtype == torch.int64 else scores
         scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-        finite = scores.isfinite()
+        finite = is_finite(scores)
         for shapes in self.detections.shapes.values():
             shapes.valid = shapes.valid & finite
         # NaN sorts last, as in pycocotools. Adding zero makes -0.0 tie with 0.0.
@@ -115,13 +130,30 @@ class PreparedBatch:
         """(m,) bool: the targets that count over all areas."""
         return (self.target_ranges[iou_type] & 1).bool()
 
+    def confidence_keys(self, rows: Tensor) -> list[Tensor]:
+        """For `sort_order`: what puts these rising rows in falling confidence within each image."""
+        return [] if self._is_sorted else falling_keys(take(self.confidences, rows))
+
+    @cached_property
+    def _is_sorted(self) -> bool:
+        """As most detectors give them. Off the CPU, finding out would cost more than it saves."""
+        if not self.confidences.is_cpu:
+            return False
+        rises, image = nonzero(self.confidences[1:] > self.confidences[:-1]), self.detections.image
+        return len(rises) < len(self.detections.counts) and bool(
+            (take(image, rises) != take(image, rises + 1)).all()
+        )
+
     def _image_turn(self) -> Tensor | None:
         """(n,) each detection's rank in its image, if a cap on whole images can reach it."""
         rules, image = self.settings.protocol, self.detections.image
         if rules.cap_scope != "image" or self.most_detections <= rules.caps[0]:
             return None
-        order = sort_order(image, *falling_keys(self.confidences))
-        rank = self.detections.position(positions(image)).long()
+        rows = positions(image)
+        order, rank = (
+            sort_order(image, *self.confidence_keys(rows)),
+            self.detections.position(rows).long(),
+        )
         return torch.empty_like(image).scatter_(0, order, rank)
 
     def _apply_federation(self) -> None:
@@ -131,7 +163,7 @@ class PreparedBatch:
             self.target_ranges[kind] *= has_area
             present = take(theirs.image, rows := nonzero(has_area)), take(theirs.labels, rows)
             is_kept, is_lenient = verification(
-                (ours.image, ours.labels), present, theirs.given.columns
+                (ours.image, ours.labels), present, theirs.given.columns, len(ours.counts)
             )
             is_kept &= (ours.area(kind, RESULT_AREA) > _NO_AREA) | ~shapes.valid
             if self.image_turn is not None:

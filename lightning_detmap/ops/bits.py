@@ -10,10 +10,10 @@ def pack_bits(flags: Tensor) -> Tensor:
     if flags.is_cpu:
         packed = torch.from_numpy(np.packbits(flags.numpy(), axis=1, bitorder="little"))
     else:
-        # A true byte may be 255, as from PIL. The product gathers eight bytes' lowest bits.
-        packed = (_as_words(flags.view(torch.uint8) != 0) * 0x0102040810204080 >> 56).to(
-            torch.uint8
-        )
+        # A true byte may be 255, as from PIL. The product gathers eight bytes' lowest bits
+        # in its top byte.
+        words = _as_words(flags.view(torch.uint8) != 0).mul_(0x0102040810204080)
+        packed = words.view(torch.uint8)[:, 7::8]
     return _as_words(packed)
 
 
@@ -30,6 +30,8 @@ def count_bits(words: Tensor) -> Tensor:
     """The number of set bits in each int64."""
     if words.is_cpu and hasattr(np, "bitwise_count"):  # since NumPy 2
         return torch.from_numpy(np.bitwise_count(words.numpy().view(np.uint64)))
-    words = words - (words >> 1 & 0x5555555555555555)
-    words = (words & 0x3333333333333333) + (words >> 2 & 0x3333333333333333)
-    return (words + (words >> 4) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101 >> 56
+    sums = words - (words >> 1).bitwise_and_(0x5555555555555555)
+    upper = (sums >> 2).bitwise_and_(0x3333333333333333)
+    sums.bitwise_and_(0x3333333333333333).add_(upper)
+    sums.add_(torch.bitwise_right_shift(sums, 4, out=upper)).bitwise_and_(0x0F0F0F0F0F0F0F0F)
+    return sums.mul_(0x0101010101010101).bitwise_right_shift_(56)

@@ -25,6 +25,16 @@ def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
     return torch.tensor(values, dtype=torch.float64, device=device)
 
 
+def integers(values: list[int], device: torch.device) -> Tensor:
+    """NumPy reads a list five times as fast as `torch.tensor` does."""
+    return torch.from_numpy(np.array(values, dtype=np.int64)).to(device)
+
+
+def at_once(device: torch.device, on_cpu: int) -> int:
+    """The size of a slice. A CPU wants it to fit its cache, and any other device few launches."""
+    return on_cpu if device.type == "cpu" else 16 * on_cpu
+
+
 def to_numpy(tensor: Tensor) -> np.ndarray:
     """A copy that the caller may change."""
     return tensor.to("cpu", copy=True).numpy()

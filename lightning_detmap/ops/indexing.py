@@ -1,6 +1,6 @@
 """Gathering, and runs of rows. On the CPU a few of these use NumPy, which is faster there."""
 
-from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -16,13 +16,21 @@ def nonzero(flags: Tensor) -> Tensor:
     return flags.flatten().nonzero().squeeze(1)
 
 
-def skip_zeros(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Indices and elements, without the zeros if leaving them out needs no wait for a device."""
-    if not values.is_cpu:
-        return positions(values), values
-    array = values.numpy()
-    filled = np.flatnonzero(array != 0)
-    return torch.from_numpy(filled), torch.from_numpy(array[filled])
+def without_zeros(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices of the elements that are not zero, and those elements."""
+    filled = nonzero(torch.from_numpy(values.numpy() != 0) if values.is_cpu else values)
+    return filled, take(values, filled)
+
+
+def count_by(index: Tensor, size: int, flags: Tensor) -> Tensor:
+    """(size,): how many of the few true `flags` each index has."""
+    if flags.is_cpu:
+        return sum_by(take(index, nonzero(flags)), size)
+    return sum_by(index, size, flags.long())  # leaving out the others would need a wait
+
+
+def is_finite(values: Tensor) -> Tensor:
+    return torch.from_numpy(np.isfinite(values.numpy())) if values.is_cpu else values.abs() < np.inf
 
 
 def take(column: Tensor, index: Tensor) -> Tensor:
@@ -43,10 +51,9 @@ def positions(column: Tensor) -> Tensor:
 
 def offsets(counts: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
     """(n,) -> (n + 1,): the sum before each element, then the total."""
-    sums = counts.new_empty(counts.shape[0] + 1, dtype=dtype)
-    sums[:1] = 0
-    sums[1:] = counts
-    return sums.cumsum_(0)
+    sums = counts.new_zeros(counts.shape[0] + 1, dtype=dtype)
+    torch.cumsum(counts, 0, dtype=dtype, out=sums[1:])
+    return sums
 
 
 def owners(counts: Tensor, total: int | None = None) -> Tensor:
@@ -58,7 +65,7 @@ def owners(counts: Tensor, total: int | None = None) -> Tensor:
 
 def sum_by(index: Tensor, size: int, values: Tensor | None = None) -> Tensor:
     """(size,): the sum of the integer `values` at each index, or else how often it occurs."""
-    if values is None:
+    if values is None:  # `bincount` would wait twice
         values = index.new_ones(1, dtype=torch.int64).expand(index.shape)
     return values.new_zeros(size).scatter_add_(0, index.long(), values)
 
@@ -78,22 +85,25 @@ def running_argmax(values: Tensor) -> Tensor:
     return index.flatten()[:count]
 
 
-def expand_runs(first: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+def expand_runs(first: Tensor, counts: Tensor, total: int | None = None) -> tuple[Tensor, Tensor]:
     """For each element of the runs `first[i] : first[i] + counts[i]`: its run, and itself."""
     before = offsets(counts)
     # For short runs, counting the runs that have ended is three times as fast as `owners`.
-    ends = before.new_zeros(int(before[-1]) + 1)
-    run = ends.scatter_add_(0, before[1:], torch.ones_like(counts)).cumsum_(0)[:-1]
+    run = sum_by(before[1:], (int(before[-1]) if total is None else total) + 1).cumsum_(0)[:-1]
     return run, take(first - before[:-1], run).add_(positions(run))
 
 
-def bounded_slices(counts: Tensor, budget: int) -> Iterator[slice]:
-    """Consecutive slices whose counts sum to at most `budget` plus one count."""
-    before = offsets(counts)
-    total = int(before[-1])
-    marks = torch.arange(0, total, budget, device=counts.device)
-    edges = sorted({*torch.searchsorted(before, marks).tolist(), counts.shape[0]})
-    return map(slice, edges, edges[1:])
+def bounded_slices(
+    counts: Tensor, budget: int, total: int | None = None
+) -> list[tuple[slice, int]]:
+    """Consecutive slices whose counts sum to at most `budget` plus one count, and those sums."""
+    total = int(counts.sum()) if total is None else total
+    if total <= budget:
+        return [(slice(0, counts.shape[0]), total)] if total else []
+    before, marks = offsets(counts), torch.arange(0, total, budget, device=counts.device)
+    starts = torch.searchsorted(before, marks)
+    edges = dict(torch.stack([starts, take(before, starts)], 1).tolist()) | {len(counts): total}
+    return [(slice(a, b), edges[b] - edges[a]) for a, b in pairwise(edges)]
 
 
 def starts_run(values: Tensor) -> Tensor:
@@ -105,33 +115,48 @@ def starts_run(values: Tensor) -> Tensor:
 
 def position_in_run(values: Tensor) -> Tensor:
     """[7, 7, 3, 3, 3] -> [0, 1, 0, 1, 2]"""
-    starts = starts_run(values)
-    return positions(values).sub_(take(nonzero(starts), starts.cumsum(0).sub_(1)))
+    starts, index = starts_run(values), positions(values)
+    run = starts.cumsum(0)
+    return index.sub_(take(sum_by(run, len(index) + 1, index * starts), run))
 
 
-def extremes(values: Tensor) -> tuple[int, int]:
-    if not values.numel():
-        return 0, 0
-    low, high = torch.stack(values.aminmax()).tolist()
-    return low, high
+def extremes(*columns: Tensor) -> list[tuple[int, int]]:
+    """Each one's lowest and highest, in one read. An empty one gives zeros."""
+    ends = [end.long() for column in columns if column.numel() for end in column.aminmax()]
+    values = iter(torch.stack(ends).tolist() if ends else ())
+    return [(next(values), next(values)) if column.numel() else (0, 0) for column in columns]
 
 
-def small_codes(*columns: Tensor) -> tuple[list[Tensor], Tensor]:
-    """Codes small enough to index a table, in the values' order, and each code's value."""
+def small_codes(
+    *columns: Tensor, span: tuple[int, int] | None = None
+) -> tuple[list[Tensor], Tensor | int]:
+    """Codes small enough to index a table, in the values' order.
+
+    Args:
+        columns: Of integers.
+        span: Bounds on them, if they are known.
+
+    Returns:
+        The codes, and each code's value. If the values serve as codes, only their number.
+    """
     lengths = [column.shape[0] for column in columns]
-    bounds = [bound for column in columns if column.numel() for bound in extremes(column)]
-    low, high = min(bounds, default=0), max(bounds, default=0)
-    if low >= 0 and high < 8 * sum(lengths) + 4096:
-        return list(columns), torch.arange(high + 1, device=columns[0].device)
+    lows, highs = zip(*([span] if span else extremes(*columns)), strict=True)
+    if min(lows) >= 0 and max(highs) < 8 * sum(lengths) + 4096:
+        return list(columns), max(highs) + 1
     values, codes = torch.cat(columns).unique(return_inverse=True)
     return list(codes.split(lengths)), values.long()
 
 
-def pair_codes(*pairs: tuple[Tensor, Tensor]) -> tuple[list[Tensor], int]:
-    """`small_codes` for pairs of an index and any integer, and how many codes there may be."""
-    codes, values = small_codes(*(second for _, second in pairs))
-    joined = (
-        code.add(first, alpha=len(values)) for code, (first, _) in zip(codes, pairs, strict=True)
-    )
-    codes, values = small_codes(*joined)
-    return codes, len(values)
+def pair_codes(
+    *pairs: tuple[Tensor, Tensor], indices: int, span: tuple[int, int] | None = None
+) -> tuple[list[Tensor], int]:
+    """`small_codes` for pairs of one of so many `indices` and any integer, and their number."""
+    codes, values = small_codes(*(second for _, second in pairs), span=span)
+    size = code_count(values)
+    joined = (code.add(first, alpha=size) for code, (first, _) in zip(codes, pairs, strict=True))
+    codes, values = small_codes(*joined, span=(0, max(indices * size - 1, 0)))
+    return codes, code_count(values)
+
+
+def code_count(values: Tensor | int) -> int:
+    return values if isinstance(values, int) else values.shape[0]

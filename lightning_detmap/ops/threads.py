@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any, TypeVar
 
@@ -33,7 +33,11 @@ def engine_mode(device: torch.device) -> Iterator[None]:
     try:
         for runtime, _ in limits:
             runtime.set_num_threads(1)
-        with torch.inference_mode(), torch.autocast(device.type, enabled=False):
+        is_autocast = torch.is_autocast_enabled(device.type)
+        with (
+            torch.inference_mode(),
+            torch.autocast(device.type, enabled=False) if is_autocast else nullcontext(),
+        ):
             yield
     finally:
         for runtime, threads in limits:

@@ -86,4 +86,4 @@ def fitness(scores: Mapping[str, float], weights: Mapping[str, float]) -> float:
 def defined_mean(values: np.ndarray) -> float:
     """The mean of the values that are not NaN; NaN if there are none."""
     defined = values[~np.isnan(values)]
-    return float(defined.mean()) if defined.size else math.nan
+    return float(defined.sum()) / defined.size if defined.size else math.nan

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from lightning_detmap.inputs.batch import Batch
+from lightning_detmap.inputs.batch import Batch, join_batches
 from lightning_detmap.matching.batches import match_batches
 from lightning_detmap.ops.devices import working_device
 from lightning_detmap.ops.threads import engine_mode, in_parallel, thread_count
@@ -12,7 +12,8 @@ from lightning_detmap.rules.settings import Settings
 from lightning_detmap.state.records import MatchRecords, join_records
 
 # Matching is hundreds of small operations and some waits for the device, so it runs rarely.
-MATCH_AT_COST = 1 << 19
+MATCH_AT_COST = 1 << 19  # twice that off the CPU
+_COMPACT_AT_BYTES = 56 << 20
 _CPU = torch.device("cpu")
 
 
@@ -22,7 +23,7 @@ class MatchBuffer:
         self.keep_on_cpu = keep_on_cpu
         self._matched: list[MatchRecords] = []
         self._waiting: list[Batch] = []
-        self._cost = 0
+        self._cost = self._spare_bytes = 0
 
     def add_batch(self, batch: Batch, settings: Settings) -> None:
         """`settings` may read it in another way than the earlier ones, for the same records."""
@@ -31,7 +32,13 @@ class MatchBuffer:
             self.settings = settings
         self._waiting.append(batch)
         self._cost += batch.cost
-        if self._cost >= MATCH_AT_COST:
+        self._spare_bytes += batch.spare_bytes
+        if self._spare_bytes >= _COMPACT_AT_BYTES:
+            joined = join_batches(self._waiting, settings.fields, self._waiting_device())
+            self._waiting, self._cost, self._spare_bytes = [joined], joined.cost, 0
+        if self._cost >= MATCH_AT_COST and (
+            batch.device == _CPU or self._cost >= 2 * MATCH_AT_COST
+        ):
             self._match_waiting()
 
     def add_records(self, records: MatchRecords) -> None:
@@ -50,14 +57,17 @@ class MatchBuffer:
 
     def _match_waiting(self) -> None:
         if self._waiting:
-            # An image without detections often comes as empty CPU tensors, so go by the fullest.
-            device = max(self._waiting, key=lambda batch: sum(batch.detections.counts)).device
+            device = self._waiting_device()
             size = -(-len(self._waiting) // thread_count(device, self._cost))
             shares = [self._waiting[i : i + size] for i in range(0, len(self._waiting), size)]
             match = partial(match_batches, settings=self.settings, device=device)
             for records in in_parallel(match, shares, device, self._cost):
                 self._keep(records)
-            self._waiting, self._cost = [], 0
+            self._waiting, self._cost, self._spare_bytes = [], 0, 0
+
+    def _waiting_device(self) -> torch.device:
+        """An image without detections often comes as empty CPU tensors, so go by the fullest."""
+        return max(self._waiting, key=lambda batch: sum(batch.detections.counts)).device
 
     def _keep(self, records: MatchRecords) -> None:
         self._matched.append(join_records([records], _CPU) if self.keep_on_cpu else records)

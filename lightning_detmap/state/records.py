@@ -152,7 +152,9 @@ class MatchRecords:
     def sample_ids(self) -> list[int | str]:
         """Each image's id, or else its position."""
         numbers = self.images.ids.where(self.images.has_id, positions(self.images.ids)).tolist()
-        pairs = zip(self.text(TEXT_IDS), numbers, strict=True)
+        if TEXT_IDS not in self.texts:
+            return list(numbers)
+        pairs = zip(self.texts[TEXT_IDS], numbers, strict=True)
         return [number if text is None else text for text, number in pairs]
 
 
@@ -175,6 +177,8 @@ def in_dataset_order(records: MatchRecords) -> MatchRecords:
     """The first image of each id, by integer and then by text, then those without ids."""
     images = records.images
     known = nonzero(images.has_id)
+    if not len(known) and TEXT_IDS not in records.texts:
+        return records
     ids, order = take(images.ids, known).sort(stable=True)
     rest = nonzero(~images.has_id)
     if texts := records.texts.get(TEXT_IDS):

@@ -1,77 +1,74 @@
 """What would hurt a GPU or fill memory, counted and not timed."""
 
-from collections import Counter
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.workloads import generated, with_masks
 from lightning_detmap import MeanAP, mean_ap
 from tests.scenes import add_masks, convert, random_images
-
-# These make the host wait for the device: they return a value, or a size that depends on values.
-READS = (
-    "_local_scalar_dense",
-    "nonzero",
-    "unique",
-    "bincount",
-    "repeat_interleave",
-    "equal",
-    "_copy_from",
-)
 
 
 class Tab(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.calls, self.largest, self.elements = Counter(), 0, 0
+        self.largest, self.elements = 0, 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        self.calls[func.__name__] += 1
         sizes = [x.numel() for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
         self.largest, self.elements = max([self.largest, *sizes]), self.elements + sum(sizes)
         return result
 
-    def append(self, call):
-        self.calls[call.op.__name__] += 1
 
-    @property
-    def operations(self):
-        return self.calls.total()
+@pytest.fixture
+def launches(simulation):
+    from benchmarks import launches  # it needs the simulated device
 
-    @property
-    def reads(self):
-        return sum(n for name, n in self.calls.items() if any(read in name for read in READS))
+    return launches
 
 
-def tabs(simulation, preds, targets):
-    """The operations of `update` and of `compute`, on the simulated device."""
-    images = [convert(side, lambda x: x.to("sim")) for side in (preds, targets)]
-    mean_ap(*images).summary()  # fills the caches
-    metric = MeanAP()
-    update, compute = Tab(), Tab()
-    with simulation.recording(update):
-        metric.update(*images, sample_ids=range(len(preds)))
-    with simulation.recording(compute):
-        metric.compute()
-    return update, compute
+def test_an_epoch_of_boxes_needs_few_launches_and_waits(launches):
+    cost = launches.cost_of(partial(launches.computed, generated(5000, 80, 100, seed=3).to("sim")))
+    assert cost.launches.total() <= 1900
+    assert cost.waits.total() <= 40
 
 
-def test_operations_do_not_grow_with_images_or_classes(simulation):
-    preds, targets = random_images(0)
-    small = tabs(simulation, preds, targets)
-    for shift in (0, 10):
-        copies = [
-            [image | {"labels": image["labels"] + shift * i} for i in range(40) for image in side]
-            for side in (preds, targets)
-        ]
-        for few, many in zip(small, tabs(simulation, *copies), strict=True):
-            assert many.operations <= few.operations + 25
-            assert many.reads <= few.reads + 4
-    assert small[0].operations <= 14
-    assert small[0].reads == 0 < small[1].reads
+@pytest.mark.parametrize(("images", "size"), [(96, (640, 480)), (16, (1333, 800))])
+def test_an_epoch_of_masks_needs_little_memory_too(images, size, launches):
+    work = generated(images, 80, 100, seed=3)
+    some = with_masks(replace(work, preds=work.preds[:4], targets=work.targets[:4]), *size).to(
+        "sim"
+    )
+    work = replace(some, preds=some.preds * (images // 4), targets=some.targets * (images // 4))
+    cost = launches.DeviceCost()
+    launches.computed(some)
+    with launches.simulated_device.recording(cost):
+        launches.computed(work)
+    assert cost.launches.total() <= 1800
+    assert cost.waits.total() <= 50
+    assert 20 << 20 < cost.peak_bytes <= 256 << 20
+
+
+def test_launches_do_not_grow_with_classes(launches):
+    works = [replace(generated(600, n, 50, seed=0), batch_size=600).to("sim") for n in (3, 1203)]
+    few, many = (launches.cost_of(partial(launches.analysed, work)) for work in works)
+    assert many.launches.total() < 1.1 * few.launches.total()
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_an_update_is_a_few_launches_and_no_wait(dtype, launches):
+    images = [
+        convert(convert(side, lambda x: x.to(dtype), ["labels"]), lambda x: x.to("sim"))
+        for side in random_images(0, flags=False)
+    ]
+    cost = launches.cost_of(partial(MeanAP().update, *images, sample_ids=range(8)))
+    assert cost.launches.total() <= (5 if dtype == torch.int64 else 15)
+    assert cost.waits.total() == 0
 
 
 def test_an_update_never_reads_from_the_device():
@@ -105,8 +102,6 @@ def test_forward_does_not_slow_down_over_an_epoch():
 
 
 def test_state_takes_at_most_24_bytes_per_detection():
-    from benchmarks.workloads import generated
-
     work, metric = (
         generated(100, 80, 100, seed=5),
         MeanAP(confusion_matrix=True, error_analysis=True),

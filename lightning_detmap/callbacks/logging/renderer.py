@@ -1,4 +1,4 @@
-"""Has figures drawn by a helper process while training goes on.
+"""Has figures drawn by helper processes while training goes on.
 
 It uses no thread, since a loader worker that is forked while a thread holds a lock waits for that
 lock for ever. `multiprocessing` would run the user's script again.
@@ -22,6 +22,7 @@ from lightning_detmap.callbacks.failures import optional_work
 from lightning_detmap.figures.encoding import EncodedFigure
 
 _BACKLOG = 20  # figures. With epochs faster than the drawing, training waits.
+_PROCESSES = 2  # so that the wait for the last figures halves
 _POLL_SECONDS = 0.005
 
 
@@ -39,21 +40,25 @@ class FigureRenderer:
     def __init__(self) -> None:
         self._jobs: deque[_Job] = deque()
         self._numbers = itertools.count()
-        self._process: Any = None
+        self._processes: dict[str, Any] = {}  # each is offered every job
         self._folder: Path | None = None
 
     def __reduce__(self) -> tuple:
         return FigureRenderer, ()
 
     def start(self) -> None:
-        """Call it early, and the process imports matplotlib while the model validates."""
+        """Call it early, and the processes import matplotlib while the model validates."""
         self._folder = self._folder or Path(tempfile.mkdtemp(prefix="lightning-detmap-"))
-        self._process = self._process or subprocess.Popen(
-            [sys.executable, "-m", "lightning_detmap.figures.worker", self._folder],
-            stdin=subprocess.PIPE,
-            bufsize=0,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-        )
+        while len(self._processes) < _PROCESSES:
+            name = f"process-{next(self._numbers)}"
+            self._processes[name] = subprocess.Popen(
+                [sys.executable, "-m", "lightning_detmap.figures.worker", self._folder, name],
+                stdin=subprocess.PIPE,
+                bufsize=0,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            )
+            for job in self._jobs:
+                _offer(job, self._processes[name])
 
     def submit(self, name: str, draw: Callable[[], Any], deliver: Callable) -> None:
         """`draw` must pickle and return a figure. `deliver` gets it in a later `collect`."""
@@ -64,13 +69,13 @@ class FigureRenderer:
             job = _Job(name, self._folder / str(next(self._numbers)), deliver)
             job.request.write_bytes(pickle.dumps(draw))
             self._jobs.append(job)
-            self._send(job)
+            for process in self._processes.values():
+                _offer(job, process)
 
     def collect(self, wait_down_to: int = _BACKLOG) -> None:
         """Deliver the figures that are ready, and wait until no more than so many are left."""
         while self._jobs:
-            has_ended = self._process is None or self._process.poll() is not None
-            if has_ended or self._jobs[0].answer.exists():
+            if self._is_lost(self._jobs[0]) or self._jobs[0].answer.exists():
                 self._deliver(self._jobs.popleft())
             elif len(self._jobs) > wait_down_to:
                 time.sleep(_POLL_SECONDS)
@@ -78,26 +83,29 @@ class FigureRenderer:
                 break
 
     def finish(self) -> None:
-        """Deliver what is left, and end the process."""
+        """Deliver what is left, and end the processes."""
         try:
             self.collect(wait_down_to=0)
         finally:
-            self._stop_process()
+            self._stop(list(self._processes))
             if self._folder:
                 shutil.rmtree(self._folder, ignore_errors=True)
             self._folder, self._jobs = None, deque()
 
-    def _send(self, job: _Job) -> None:
-        with suppress(OSError):  # `collect` notices that the process has ended
-            self._process.stdin.write(f"{job.request.name}\n".encode())
+    def _ended(self) -> list[str]:
+        return [name for name, process in self._processes.items() if process.poll() is not None]
+
+    def _is_lost(self, job: _Job) -> bool:
+        """Whether a process ended while it had this job, or none is left to take it."""
+        living = self._processes.keys() - self._ended()
+        claims = job.request.parent.glob(f"{job.request.name}.process-*")
+        return not living or any(claim.suffix[1:] not in living for claim in claims)
 
     def _deliver(self, job: _Job) -> None:
         with optional_work(f"draw {job.name}"):
             if not job.answer.exists():
-                self._stop_process()
+                self._stop(self._ended())
                 self.start()
-                for later in self._jobs:
-                    self._send(later)
                 raise RuntimeError("the drawing process ended")
             answer = pickle.loads(job.answer.read_bytes())
             job.answer.unlink()
@@ -105,9 +113,13 @@ class FigureRenderer:
                 raise RuntimeError(answer)
             job.deliver(answer)
 
-    def _stop_process(self) -> None:
-        process, self._process = self._process, None
-        if process:
+    def _stop(self, names: list[str]) -> None:
+        for name in names:
             # Closing its input is not enough: forked data loader workers hold that pipe open too.
-            with process:
+            with self._processes.pop(name) as process:
                 process.kill()
+
+
+def _offer(job: _Job, process: Any) -> None:
+    with suppress(OSError):  # `collect` notices that the process has ended
+        process.stdin.write(f"{job.request.name}\n".encode())

@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+import torch
+
+from lightning_detmap import MeanAP, mean_ap
+from tests.ops.test_cost import Tab
+from tests.scenes import fed, pred, random_images, target
+
+
+def a_class_each(count):
+    image = {"boxes": torch.tensor([0.0, 0, 9, 9]).expand(count, 4), "labels": torch.arange(count)}
+    return [image | {"scores": torch.ones(count)}], [image]
+
+
+def test_instance_ids_are_refused_as_classes():
+    with pytest.raises(
+        ValueError, match=r"1,000,000 classes, but the limit is 50,000.*instance ids"
+    ):
+        fed(*a_class_each(1_000_000)).compute()
+
+
+@pytest.mark.parametrize("protocol", ["coco", "voc12", "ultralytics"])
+def test_many_classes_need_no_table_by_class_and_recall(protocol):
+    with Tab() as tab:
+        assert fed(*a_class_each(50_000), protocol=protocol).compute()["map"] > 0.99
+    assert tab.largest < 10_000_000
+
+
+@pytest.mark.parametrize(("name", "count"), [("iou_thresholds", 129), ("rec_thresholds", 10_002)])
+def test_too_many_thresholds(name, count):
+    MeanAP(**{name: np.linspace(0, 1, count - 1)})
+    with pytest.raises(ValueError, match=f"{count:,} {name}"):
+        MeanAP(**{name: np.linspace(0, 1, count)})
+
+
+def test_too_many_subsets_lose_nothing():
+    images, metric = random_images(0, images=1), MeanAP()
+    metric.update(*images, subsets=range(1000))
+    with pytest.raises(ValueError, match=r"1,001 subsets.*file names"):
+        metric.update(*images, subsets="one more")
+    assert metric.report().images == 1
+
+
+def test_labels_that_are_not_whole_are_refused_on_any_device(device):
+    found = pred([[0, 0, 9, 9]], [0.5]) | {"labels": torch.tensor([0.5])}
+    with pytest.raises(ValueError, match="to be whole"):
+        fed([found], [target([])], device=device).compute()
+    assert mean_ap([found | {"labels": torch.tensor([2.0])}], [target([])]).classes.tolist() == [2]
