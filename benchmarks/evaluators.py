@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import hotcoco
@@ -85,7 +86,7 @@ def with_vernier(work: Workload) -> list[float]:
 
 
 def with_annotations(library: Any, work: Workload) -> list[float]:
-    """Keypoints and rotated boxes have no route through arrays, so they go as a dict each."""
+    """Keypoints and rotated boxes have no route through arrays here, so each is a dict."""
     found, truth = _columns(work.preds, None), _columns(work.targets, None)
     images, categories = _catalogue(work, found, truth)
     annotations = [row | {"id": i} for i, row in enumerate(_annotations(truth), start=1)]
@@ -96,13 +97,43 @@ def with_annotations(library: Any, work: Workload) -> list[float]:
     )
 
 
+def keypoints_with_vernier(work: Workload) -> list[float]:
+    found, truth = _columns(work.preds, None), _columns(work.targets, None)
+    count, points = len(truth["labels"]), truth["keypoints"].astype(np.float64)
+    sides = np.full(len(work.preds), WIDTH)
+    dataset = vernier.instance.CocoDataset.from_arrays(
+        {"id": np.arange(len(sides)), "width": sides, "height": sides},
+        {
+            "id": np.arange(1, count + 1),
+            "image_id": truth["images"],
+            "category_id": truth["labels"],
+            "bbox": truth["boxes"],
+            "area": truth["area"].astype(np.float64),
+            "iscrowd": np.zeros(count, np.uint8),
+            "keypoints": points,
+            "num_keypoints": (points[..., 2] > 0).sum(1),
+        },
+        _catalogue(work, found, truth)[1],
+    )
+    found |= {key: found[key].astype(np.float64) for key in ("scores", "keypoints")}
+    keys, ends = ("boxes", "scores", "labels", "keypoints"), found["counts"].cumsum().tolist()
+    results = [
+        {"image_id": i, **{key: found[key][start:end] for key in keys}}
+        for i, (start, end) in enumerate(pairwise([0, *ends]))
+    ]
+    options = {"parity_mode": "corrected", "use_cats": True, "num_threads": os.cpu_count()}
+    evaluate = vernier.instance.evaluate_keypoints_summary
+    return list(evaluate(dataset, results, max_dets=[work.cap], sigmas={}, **options).stats)
+
+
 def peers_for(work: Workload) -> dict[str, Callable[[Workload], list[float]]]:
     """Those that can score it."""
     if "box_format" in work.options:
         return {"hotcoco": partial(with_annotations, hotcoco)}
     if work.iou_type == "keypoints":
         libraries = {"hotcoco": hotcoco, "ultrafast": ultrafast}
-        return {name: partial(with_annotations, one) for name, one in libraries.items()}
+        by_name = {name: partial(with_annotations, one) for name, one in libraries.items()}
+        return {**by_name, "vernier": keypoints_with_vernier}
     return {name: run for name, run in PEERS.items() if name != "vernier" or not _is_lvis(work)}
 
 

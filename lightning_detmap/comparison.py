@@ -87,11 +87,13 @@ def compare_records(a: Mapping[str, Any], b: Mapping[str, Any]) -> Comparison:
         {key: one[key] for key in _RULE} | one.get("comparison", {}).get("rule", {})
         for one in (a, b)
     ]
-    for key in [key for key in rules[0] if rules[0][key] != rules[1].get(key, rules[0][key])]:
-        raise ValueError(
-            f"Can't compare scores by different rules: {key} is {rules[0][key]!r:.80} for A, "
-            f"and {rules[1][key]!r:.80} for B"
-        )
+    # A version 1 record lacks the later keys.
+    for key in rules[0] | rules[1] if ours and theirs else _RULE:
+        if rules[0].get(key) != rules[1].get(key):
+            raise ValueError(
+                f"Can't compare scores by different rules: {key} is "
+                f"{rules[0].get(key)!r:.80} for A, and {rules[1].get(key)!r:.80} for B"
+            )
     if _counts(a) != _counts(b) or (ours and theirs and ours["images"] != theirs["images"]):
         raise ValueError(
             f"Can't compare scores on different images: A has {_counts(a)[0]} and B has "
@@ -115,7 +117,7 @@ def scored_record(reports: Mapping[str, Report]) -> dict[str, Any]:
     """The part of a checkpoint record that these reports, by IoU type, alone decide."""
     first = next(iter(reports.values()))
     influence = np.mean([report.influence for report in reports.values()], axis=0)
-    rule = first.rule | {"iou_types": list(reports)}
+    rule = first.scoring_rule(list(reports))
     # Whether the cap may be lifted makes no difference unless it is.
     in_effect = rule | {"uncap_dense": any(report.uncapped for report in reports.values())}
     fitness = sum(report.fitness for report in reports.values()) / len(reports)

@@ -29,6 +29,7 @@ class Evaluator:
         self, settings: Settings, fitness_weights: Mapping[str, float], keep_on_cpu: bool = False
     ) -> None:
         self.settings, self.fitness_weights = settings, fitness_weights
+        self._given_settings = settings  # before any input has stated a format of its own
         self._buffer = MatchBuffer(settings, keep_on_cpu)
         self._matches: dict[str, EpochMatches] | None = None
         self._subset_names: set[str] = set()
@@ -67,15 +68,18 @@ class Evaluator:
 
     def holding(self, records: MatchRecords | None) -> "Evaluator":
         """Another evaluator with the same settings, and only these records."""
-        other = Evaluator(self.settings, self.fitness_weights, self._buffer.keep_on_cpu)
+        other = Evaluator(self._given_settings, self.fitness_weights, self._buffer.keep_on_cpu)
         if records:
             other.add_records(records)
         return other
 
-    def records(self, device: torch.device | None = None) -> MatchRecords:
-        """Every image so far, in order of arrival. They stay on `device`, if one is given."""
-        self._matches = None if device else self._matches
-        return self._buffer.records(device)
+    def records(self) -> MatchRecords:
+        """Every image so far, in order of arrival."""
+        return self._buffer.records()
+
+    def move_to(self, device: torch.device) -> None:
+        self._buffer.records(device)
+        self._matches = None
 
     def matches(self, keep: bool = True) -> dict[str, EpochMatches]:
         """By IoU type, ready for any analysis. With `keep`, later calls share their steps."""

@@ -71,7 +71,8 @@ class MeanAP(Metric):
         class_frequency: "r", "c" or "f" by label, for `map_rare` and so on, as in LVIS.
         fitness_weights: Weights by score name. By default `{"map_50": 0.1, "map": 0.9}`.
         uncap_dense: Lift the cap in an image and class that has more targets than the cap. By
-            default only the callbacks do, and only without `max_detection_thresholds`.
+            default only the callbacks do, and only without `max_detection_thresholds`. It has
+            no effect under a protocol without that cap.
         area_ranges: `{name: (low, high)}` in square pixels, in place of small, medium and large.
         confusion_matrix: Put a confusion matrix in `report()`.
         error_analysis: Put error types and likely label mistakes in `report()`. By default only
@@ -307,7 +308,7 @@ class MeanAP(Metric):
 
     def _warn_of_many_detections(self, most: int) -> None:
         caps = [rules.cap for rules in self.settings.rules.values() if rules.cap]
-        if caps and most > min(caps):
+        if caps and not self.settings.protocol.uncap_dense and most > min(caps):
             self._warned.add("cap")
             rank_zero_warn(
                 f"Encountered more than {min(caps)} detections in a single image. Only the best "
@@ -406,7 +407,7 @@ class MeanAP(Metric):
         before, self._forward_cache = self.device, None
         super()._apply(fn, exclude_state)
         if self.device != before and self.device.type != "meta" and not self._is_empty:
-            self._evaluator.records(self.device)
+            self._evaluator.move_to(self.device)
         return self
 
 

@@ -1,7 +1,7 @@
 """`Report`: every analysis of one evaluation, as float64 arrays with NaN for undefined."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import is_dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -56,7 +56,6 @@ class Report:
         self.iou_thresholds = np.array(rules.iou_thresholds)
         self.recall_thresholds = np.array(rules.recall_thresholds)
         self.operating_index = rules.operating_index  # the IoU threshold of precision and recall
-        self.rule = matches.settings.scoring_rule(matches.fitness_weights)
         self.images: int = matches.records.images.ids.shape[0]
 
     scores = analysis(scoring.scalar_scores)
@@ -117,6 +116,11 @@ class Report:
             by_name = subset_matches(self._matches)
         return {name: Report(one, self._class_names) for name, one in by_name.items()}
 
+    def scoring_rule(self, iou_types: Sequence[str] = ()) -> dict[str, Any]:
+        """What decides the scores, as plain data. By default, of this report's IoU type alone."""
+        settings = replace(self._matches.settings, iou_types=(*iou_types,) or (self.iou_type,))
+        return settings.scoring_rule(self._matches.fitness_weights)
+
     def __getitem__(self, name: str) -> float:
         return self.fitness_error if name == "fitness_error" else self.scores[name]
 
@@ -146,8 +150,7 @@ class Report:
         Raises:
             ValueError: If `confidence` is NaN.
         """
-        if math.isnan(confidence):
-            raise ValueError("Expected `confidence` to be a number, but got NaN")
+        _check_confidence(confidence)
         with engine_mode(self._matches.records.device):
             return thresholds.filtered_at(self._matches.by_class, confidence)
 
@@ -170,6 +173,7 @@ class Report:
         Raises:
             ValueError: If no threshold meets the goal. The message says what can be reached.
         """
+        precision, recall = (None if goal is None else float(goal) for goal in (precision, recall))
         goals = [goal for goal in (precision, recall) if goal is not None]
         if not goals or not all(0 <= goal <= 1 for goal in goals):
             raise ValueError(f"Expected a `precision` or a `recall` from 0 to 1, but got {goals}")
@@ -181,7 +185,11 @@ class Report:
             return thresholds.threshold_for(self._matches.by_class.sweep, precision, recall, index)
 
     def confusion_at(self, confidence: float) -> ConfusionMatrix | None:
-        """The `confusion_matrix` of the detections with `scores >= confidence`."""
+        """The `confusion_matrix` of the detections with `scores >= confidence`.
+
+        Images from a version 1 state allow only the cut at 0.25, so that is used for them all.
+        """
+        _check_confidence(confidence)
         with engine_mode(self._matches.records.device):
             return confusion.confusion_matrix(self._matches, confidence)
 
@@ -263,14 +271,19 @@ class Report:
 
 def bad_detections_warning(count: int) -> str:
     return (
-        f"{count} detections have a NaN or infinite box or score, or an inverted box, and count as "
-        "false positives: check `box_format`, and whether training has diverged."
+        f"{count} detections have a NaN or infinite box, keypoint or score, or an inverted box, and "
+        "count as false positives: check `box_format`, and whether training has diverged."
     )
 
 
 def plain_number(value: float) -> float | None:
     """None for NaN, the one value that differs from itself."""
     return value if value == value else None
+
+
+def _check_confidence(confidence: float) -> None:
+    if math.isnan(confidence):
+        raise ValueError("Expected `confidence` to be a number, but got NaN")
 
 
 def _plain(value: Any) -> Any:

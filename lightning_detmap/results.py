@@ -32,7 +32,7 @@ class ImageErrors(NamedTuple):
     sample_id: int | str  # its dataset index, or its position if it had no id
     false_positives: int
     misses: int
-    cost: float  # what fitness would gain without this image
+    cost: float  # what fitness would gain without this image; mAP, if fitness has no influences
 
 
 @dataclass(frozen=True, eq=False)

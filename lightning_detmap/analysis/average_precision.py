@@ -59,9 +59,7 @@ def average_precision(curves: Curves, rules: EvalProtocol) -> Tensor:
     threshold, which is far larger.
     """
     if rules.integration == "steps":
-        bits = curves.envelope.shape[0].bit_length()
-        ap = from_fixed(curves.total(to_fixed(curves.envelope, bits)), bits) / curves.targets
-        return ap.masked_fill_(curves.targets == 0, torch.nan)
+        return curves.all_point_ap().masked_fill_(curves.targets == 0, torch.nan)
     grid, is_trapezoid = tuple(sorted(rules.recall_thresholds)), rules.integration == "trapezoid"
     if is_trapezoid:  # the mean of the sums over the intervals' left ends and their right ends
         grid = tuple(sorted(grid[:-1] + grid[1:]))

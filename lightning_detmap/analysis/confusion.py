@@ -9,6 +9,7 @@ import math
 import torch
 
 from lightning_detmap.analysis.matches import EpochMatches
+from lightning_detmap.matching.threshold_bits import in_all_areas
 from lightning_detmap.ops.devices import to_numpy
 from lightning_detmap.ops.indexing import nonzero, sum_by, take
 from lightning_detmap.results import ConfusionMatrix
@@ -34,7 +35,7 @@ def confusion_matrix(
     rows = detections.rows(table.image, table.position)
     paired = nonzero(take(kept, rows) & table.is_paired)
     if ONLY_CONFIDENT not in records.texts:
-        kept &= (detections.ranges[:, matches.by_class.index] & 1).bool()
+        kept &= in_all_areas(detections.ranges[:, matches.by_class.index])
     unpaired = nonzero(kept.index_fill_(0, rows, False))
     predicted = take(detections.labels, torch.cat([take(rows, paired), unpaired]))
     predicted = torch.searchsorted(ranking.classes, predicted.long())

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 
 from lightning_detmap.analysis.matches import EpochMatches, ModeMatches
+from lightning_detmap.matching.threshold_bits import in_all_areas
 from lightning_detmap.ops.devices import to_numpy
 from lightning_detmap.ops.indexing import nonzero, take
+from lightning_detmap.rules.protocols import NO_CAP
 
 
 class ClassCounts(NamedTuple):
@@ -29,10 +31,10 @@ def class_counts(matches: EpochMatches, of: ModeMatches | None = None) -> ClassC
     ranking, rules = (of or matches.by_class).ranking, matches.rules
     classes = ranking.classes.shape[0]
     groups = matches.records.targets.image * classes + ranking.target_class
-    groups, sizes = take(groups, nonzero((ranking.target_ranges & 1).bool())).unique(
+    groups, sizes = take(groups, nonzero(in_all_areas(ranking.target_ranges))).unique(
         return_counts=True
     )
-    excess = (sizes - (rules.class_cap or 2**62)).clamp_(min=0)
+    excess = (sizes - (rules.class_cap or NO_CAP)).clamp_(min=0)
     lifted = excess.sign() * rules.uncap_dense
     per_group = torch.stack([torch.ones_like(sizes), excess * (1 - lifted), lifted])
     per_class = per_group.new_zeros((3, classes)).index_add_(1, groups % max(classes, 1), per_group)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_detmap.analysis.ranking import RankedDetections
+from lightning_detmap.ops.fixed_point import from_fixed, to_fixed
 from lightning_detmap.ops.indexing import (
     lookup,
     nonzero,
@@ -69,6 +70,13 @@ class Curves:
         """(points,) integers -> (rows, columns): each curve's sum."""
         before = offsets(values)
         return lookup(before, self.end) - lookup(before, self.end - self.true_positives)
+
+    def all_point_ap(self) -> Tensor:
+        """(rows, columns): the area under the envelope, 0 without targets."""
+        bits = self.envelope.shape[0].bit_length()
+        return from_fixed(self.total(to_fixed(self.envelope, bits)), bits) / self.targets.clamp(
+            min=1
+        )
 
     def sample(self, values: Tensor, grid: Tensor, beyond: bool = False) -> Tensor:
         """(points,) -> (rows, columns, grid): the value where recall first reaches each.

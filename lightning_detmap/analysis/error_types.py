@@ -18,7 +18,7 @@ from lightning_detmap.results import ErrorBreakdown
 from lightning_detmap.rules.scores import defined_mean
 from lightning_detmap.state.records import ErrorType
 
-_FALSE_POSITIVES = list(ErrorType)[1:]
+_FALSE_POSITIVES = list(ErrorType)[1:-1]
 
 
 class _Fixed(NamedTuple):
@@ -36,10 +36,13 @@ def error_breakdown(matches: EpochMatches) -> ErrorBreakdown | None:
     mode, records = matches.by_class, matches.records
     sweep, target_class, classes = mode.sweep, mode.ranking.target_class, len(mode.ranking.classes)
     every_type = records.detection_errors[matches.iou_type].types
-    targets, types = records.target_errors[matches.iou_type], take(every_type, sweep.rows)
+    targets, types = (
+        records.target_errors[matches.iou_type],
+        take(every_type, sweep.rows).clamp_(max=ErrorType.BACKGROUND),
+    )
     missed = sum_by(target_class, classes, targets.is_missed.long())
     cells = types.long().mul_(classes).add_(sweep.class_at)
-    counts = sum_by(cells, len(ErrorType) * classes).view(len(ErrorType), classes)[1:]
+    counts = sum_by(cells, len(ErrorType) * classes).view(len(ErrorType), classes)[1:-1]
 
     won = nonzero(targets.won_by >= 0)
     winner = records.detections.rows(take(records.targets.image, won), take(targets.won_by, won))

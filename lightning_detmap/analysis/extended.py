@@ -11,6 +11,7 @@ from lightning_detmap.analysis.matches import EpochMatches
 from lightning_detmap.analysis.ranking import RankedDetections
 from lightning_detmap.ops.indexing import position_in_run, take
 from lightning_detmap.ops.sorting import sort_order
+from lightning_detmap.rules.protocols import NO_CAP
 
 
 def extended_summary(matches: EpochMatches, device: torch.device) -> dict[str, Any]:
@@ -22,7 +23,7 @@ def extended_summary(matches: EpochMatches, device: torch.device) -> dict[str, A
     groups = take(image * ranking.classes.shape[0] + ranking.class_at, by_image)
     turn = torch.empty_like(groups).scatter_(0, by_image, position_in_run(groups))
     confidences = take(detections.confidences, ranking.order).double()
-    caps = matches.rules.caps or [2**62]
+    caps = matches.rules.caps or [NO_CAP]
     by_cap = [_arrays(ranking.within_cap(turn < cap), confidences) for cap in caps]
     with torch.inference_mode(False):
         arrays = {
@@ -62,7 +63,7 @@ def _similarity_matrices(
     target_groups = records.targets.image * len(labels) + ranking.target_class
     used, columns = target_groups.unique(return_counts=True)
     rows = torch.searchsorted(groups, used, right=True) - torch.searchsorted(groups, used)
-    rows.clamp_(max=matches.rules.cap or 2**62)
+    rows.clamp_(max=matches.rules.cap or NO_CAP)
     with torch.inference_mode(False):
         values = records.similarities[str(matches.headline.mode)].values.to(device, copy=True)
         parts = values.split((rows * columns).tolist())

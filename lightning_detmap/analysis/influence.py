@@ -64,9 +64,7 @@ def _within_range(mode: ModeMatches, area_range: int, weights: Tensor) -> Tensor
     ranking, records = mode.ranking, mode.records
     traced = mode.traced(range(area_range, area_range + 1))
     curves, classes = traced.curves, ranking.classes.shape[0]
-    bits = curves.envelope.shape[0].bit_length()
-    ap = from_fixed(curves.total(to_fixed(curves.envelope, bits)), bits)
-    ap /= curves.targets.clamp(min=1)
+    ap = curves.all_point_ap()
 
     counted = nonzero((ranking.target_ranges >> area_range & 1).bool())
     image, target_image = take(records.detections.image, ranking.order), records.targets.image

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lightning_detmap.analysis.matches import EpochMatches
-from lightning_detmap.ops.indexing import nonzero, offsets, take
+from lightning_detmap.ops.indexing import nonzero, take
 from lightning_detmap.ops.sorting import falling_keys, sort_order
 from lightning_detmap.results import MissingLabel, SuspectLabel
 from lightning_detmap.state.records import ErrorType, MatchRecords
@@ -23,10 +23,13 @@ def suspect_labels(matches: EpochMatches) -> list[SuspectLabel] | None:
     targets = nonzero(doubted_by >= 0)
     image = take(records.targets.image, targets)
     rows = records.detections.rows(image, take(doubted_by, targets))
-    position = targets - take(offsets(records.targets.counts), image)
+    position = records.targets.positions_of(targets, image)
     labels = take(records.targets.labels, targets), take(records.detections.labels, rows)
     listed = _most_confident(records, rows, image, *labels, position)
-    return [SuspectLabel(one, ours, theirs, score, row) for one, ours, theirs, row, score in listed]
+    return [
+        SuspectLabel(one, actual, predicted, score, row)
+        for one, actual, predicted, row, score in listed
+    ]
 
 
 def missing_labels(matches: EpochMatches) -> list[MissingLabel] | None:
@@ -35,12 +38,12 @@ def missing_labels(matches: EpochMatches) -> list[MissingLabel] | None:
         return None
     records, detections = matches.records, matches.records.detections
     types = records.detection_errors[matches.iou_type].types
-    is_candidate = (types == ErrorType.BACKGROUND) & detections.confidences.isfinite()
+    is_candidate = types == ErrorType.BACKGROUND
     confidences = detections.confidences.where(is_candidate, -torch.inf)
     lowest = confidences.topk(min(_LISTED, len(confidences))).values[-1:]  # spares sorting them all
     rows = nonzero(is_candidate & (confidences >= lowest))
     image = take(detections.image, rows)
-    position = rows - take(offsets(detections.counts), image)
+    position = detections.positions_of(rows, image)
     listed = _most_confident(records, rows, image, take(detections.labels, rows), position)
     return [MissingLabel(one, label, score, row) for one, label, row, score in listed]
 

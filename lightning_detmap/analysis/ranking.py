@@ -38,7 +38,7 @@ class RankedDetections:
     order: Tensor  # (n,) the row of `DetectionTable` at each place
     ranges: Tensor  # (n,) its area ranges
     matched: Tensor  # (matches,) the places of the matched detections, rising
-    turn: Tensor  # (matches,) within their image and class
+    turn: Tensor  # (matches,) within the cap's scope
     true_positives: Tensor  # (matches, words) threshold bits
     ignored: Tensor  # (matches, words)
     target_class: Tensor  # (m,) index into `classes`

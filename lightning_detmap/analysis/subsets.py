@@ -3,10 +3,8 @@
 from collections import defaultdict
 from dataclasses import replace
 
-import torch
-
 from lightning_detmap.analysis.matches import EpochMatches
-from lightning_detmap.ops.indexing import positions
+from lightning_detmap.ops.devices import integers
 from lightning_detmap.rules.limits import check_limit
 from lightning_detmap.state.records import SUBSETS
 
@@ -18,14 +16,11 @@ def subset_matches(matches: EpochMatches) -> dict[str, EpochMatches]:
         for name in names or ():
             members[name].append(image)
     check_limit("subsets", len(members))
-    images = records.images
-    ids = images.ids.where(images.has_id, positions(images.ids))
-    records = replace(
-        records,
-        images=replace(images, ids=ids, has_id=torch.ones_like(images.has_id)),
-        texts={name: values for name, values in records.texts.items() if name != SUBSETS},
-    )
+    texts = {name: values for name, values in records.texts.items() if name != SUBSETS}
+    records = replace(records.with_positions_as_ids(), texts=texts)
     return {
-        name: replace(matches, records=records.select_images(ids.new_tensor(members[name])))
+        name: replace(
+            matches, records=records.select_images(integers(members[name], records.device))
+        )
         for name in sorted(members)
     }

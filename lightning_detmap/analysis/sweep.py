@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from lightning_detmap.analysis.ranking import RankedDetections
+from lightning_detmap.matching.threshold_bits import in_all_areas
+from lightning_detmap.ops.fixed_point import to_fixed
 from lightning_detmap.ops.indexing import (
     lookup,
     nonzero,
@@ -84,8 +86,7 @@ class ConfidenceSweep:
         """The highest confidence at which the mean F1 peaks. NaN without a true positive."""
         if not self.is_true.any():
             return math.nan
-        # In fixed point, the running sum is exact, and the same on every device.
-        f1 = (self._running_f1() * 2.0 ** (62 - self.targets.shape[0].bit_length())).long()
+        f1 = to_fixed(self._running_f1(), self.targets.shape[0].bit_length())
         gain = f1 - f1.roll(1) * ~starts_run(self.class_at)
         order = sort_order(*falling_keys(self.confidences))
         confidences = take(self.confidences, order)
@@ -151,7 +152,7 @@ def sweep_detections(ranking: RankedDetections, confidences: Tensor) -> Confiden
         take(ranking.matched, nonzero(ranking.bits.at_operating_iou(words)))
         for words in (ranking.true_positives, ranking.ignored)
     )
-    counted = (ranking.ranges & 1).bool().index_fill_(0, ignored_places, False)
+    counted = in_all_areas(ranking.ranges).index_fill_(0, ignored_places, False)
     is_true = torch.zeros_like(counted).index_fill_(0, true_places, True)
     places = nonzero(counted | is_true)
     rows = take(ranking.order, places)

@@ -97,9 +97,7 @@ def confusion_matrix(report: Plottable) -> Figure:
         bar.ax.set_ylim(0, 1)
         classes, lowest = report.confusion_matrix.size - 1, report.confusion_matrix.confidence
         scope = "" if classes <= _MOST_CLASSES else f", {len(shown)} most confused of {classes}"
-        axes.set_title(
-            f"Confusion matrix{scope}\nAt confidence {lowest:.3g}, shaded by share of row"
-        )
+        axes.set_title(f"Confusion matrix{scope}\nFrom score {lowest:.2g}, shaded by row")
         middle, (across, down) = margin + side / 2, figure.get_size_inches()
         figure.text(middle / across, 0.08 / down, "Predicted", ha="center", size=12)
         figure.text(0.08 / across, middle / down, "Actual", va="center", rotation=90, size=12)

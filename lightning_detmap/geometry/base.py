@@ -90,6 +90,7 @@ class Geometry(ABC, Generic[S]):
     # As in COCO's files, a target that has a mask has that mask's area under every IoU type.
     has_exact_area: ClassVar[bool] = False
     is_in_torchmetrics: ClassVar[bool] = False
+    cost = 1  # of matching one object, in boxes. It bounds how many wait in memory.
 
     def __init__(self, options: GeometryOptions, protocol: EvalProtocol) -> None:
         self.options, self.protocol = options, protocol

@@ -17,7 +17,7 @@ from lightning_detmap.geometry.rotated import RotatedGeometry
 from lightning_detmap.inputs.batch import Objects
 from lightning_detmap.inputs.fields import AREA, Field, Side
 from lightning_detmap.ops.devices import at_once, constant
-from lightning_detmap.ops.indexing import nonzero, positions, take
+from lightning_detmap.ops.indexing import is_finite, take
 from lightning_detmap.results import Outline
 from lightning_detmap.rules.protocols import EvalProtocol
 
@@ -25,21 +25,27 @@ from lightning_detmap.rules.protocols import EvalProtocol
 _OF_EACH_SIDE = (0.025, 0.035, 0.079, 0.072, 0.062, 0.107, 0.087, 0.089)
 COCO_SIGMAS = (0.026, *(sigma for sigma in _OF_EACH_SIDE for _ in range(2)))
 _LIMBS = ([3, 1, 0, 2, 4], [9, 7, 5, 6, 8, 10], [15, 13, 11, 12, 14, 16], [5, 11], [6, 12])
-_PAIRS_AT_ONCE = 1 << 13
+_PAIRS_AT_ONCE = 1 << 12
 _SHARE_OF_BOX = 0.53  # what a person covers of their box, by ultralytics' estimate
 
 
 @dataclass
 class Poses(Shapes):
-    x: Tensor  # (n, K)
-    y: Tensor
-    labelled: Tensor  # (n, K) bool. All of a detection's are.
-    extent: Tensor  # (n, 4) xyxy around the labelled points, or else the box
-    ignores_unlabelled: bool
+    points: Tensor  # (n, 2, K) x, then y
+    extent: Tensor  # (n, 2, 2) the low and the high corner around the points
+
+
+@dataclass
+class TargetPoses(Poses):
+    """Under COCO's rules, a target without labelled points has them all at its box's centre."""
+
+    counted: Tensor  # (m, K) 1 for the points that OKS averages over, else 0
+    slack: Tensor  # (m, 2) how far off such a target's points may be at no cost
+    unlabelled: Tensor  # (m,) bool: which targets those are
 
     @override
-    def ignored(self) -> Tensor | None:
-        return ~self.labelled.any(1) if self.ignores_unlabelled else None
+    def ignored(self) -> Tensor:
+        return self.unlabelled
 
 
 class KeypointGeometry(Geometry[Poses]):
@@ -50,6 +56,7 @@ class KeypointGeometry(Geometry[Poses]):
         self._boxes = (RotatedGeometry if options.is_rotated else BoxGeometry)(options, protocol)
         self._is_cocos = protocol.keypoint_similarity == "coco"
         self._sigmas = options.keypoint_sigmas or (COCO_SIGMAS if self._is_cocos else None)
+        self.cost = 1 + len(self._sigmas or COCO_SIGMAS) // 6
 
     @override
     def fields(self) -> Sequence[Field]:
@@ -63,48 +70,79 @@ class KeypointGeometry(Geometry[Poses]):
 
     @override
     def shapes(self, objects: Objects, side: Side) -> Poses:
-        points = objects.columns["keypoints"]
-        points = points if points.shape[1] else points.new_zeros((0, 1, 3))
-        x, y = (points[..., axis].to(self.protocol.dtype, copy=True) for axis in (0, 1))
-        labelled = points[..., 2] > 0 if side == "target" else torch.ones_like(x, dtype=torch.bool)
-        extent = _around(x, y, labelled if side == "target" else None)
-        is_labelled = labelled.any(1)
-        extent.masked_fill_(~is_labelled[:, None], 0)
-        area, valid = (extent[:, 2:] - extent[:, :2]).prod(1), extent.isfinite().all(1)
+        given, dtype = objects.columns["keypoints"], self.protocol.dtype
+        given = given if given.shape[1] else given.new_zeros((0, 1, 3))
+        points = given.mT[:, :2].to(torch.promote_types(given.dtype, torch.float32)).contiguous()
+        if side == "target":
+            labelled = given[:, None, :, 2] > 0
+            # Points that are not labelled move onto one that is, so that they don't widen it.
+            first = labelled.byte().argmax(2, keepdim=True).expand(-1, 2, 1)
+            points = points.where(labelled, points.gather(2, first).where(labelled.any(2, True), 0))
+        extent = torch.stack([points.amin(2), points.amax(2)], 1).to(dtype)
+        width, height = (extent[:, 1] - extent[:, 0]).T
+        area, box = width * height, extent
+        valid = is_finite(area)
         if "boxes" in objects.columns:
             boxes, has_box = (
                 self._boxes.shapes(objects, side),
                 objects.columns["boxes"].bool().any(1),
             )
             area, valid = boxes.area.where(has_box, area), valid & (boxes.valid | ~has_box)
-            edges = torch.stack([boxes.left, boxes.top, boxes.right, boxes.bottom], 1)
-            extent = extent.where(is_labelled[:, None], edges)
-        if side == "target":
-            area, stated = area * _SHARE_OF_BOX, objects.columns.get(AREA.key)
-            if self._is_cocos and stated is not None:
-                area = stated.to(area.dtype).where(stated > 0, area)
-            x, y = x.masked_fill_(~labelled, 0), y.masked_fill_(~labelled, 0)
-        return Poses(area, valid, x, y, labelled, extent, self._is_cocos)
+            box = torch.stack([boxes.left, boxes.top, boxes.right, boxes.bottom], 1).view(-1, 2, 2)
+        if side == "preds":
+            return Poses(area, valid, points, extent)
+
+        area, stated = area * _SHARE_OF_BOX, objects.columns.get(AREA.key)
+        if self._is_cocos and stated is not None:
+            area = stated.to(dtype).where(stated > 0, area)
+        unlabelled = ~labelled.any(2) & self._is_cocos
+        # Then anywhere within one width and height of the box will do.
+        centre, slack = (
+            (box[:, 0] + box[:, 1]) / 2,
+            (box[:, 1] - box[:, 0]).where(unlabelled, 0) * 1.5,
+        )
+        points = torch.where(unlabelled[..., None], centre[..., None], points.to(dtype))
+        extent = torch.where(unlabelled[..., None], centre[:, None], extent)
+        counted = (labelled[:, 0] | unlabelled).to(dtype)
+        return TargetPoses(area, valid, points, extent, counted, slack, unlabelled[:, 0])
 
     @override
     def similarity(self, pairs: ShapePairs[Poses], rules: EvalProtocol) -> Tensor:
-        parts = positions(pairs.target).split(at_once(pairs.target.device, _PAIRS_AT_ONCE))
-        return torch.cat(
-            [
-                self._oks(pairs, take(pairs.detection, part), take(pairs.target, part))
-                for part in parts
-            ]
-        ).to(rules.dtype)
+        ours, theirs, size = (
+            pairs.detections,
+            pairs.targets,
+            at_once(pairs.target.device, _PAIRS_AT_ONCE),
+        )
+        assert isinstance(theirs, TargetPoses)
+        sigmas = constant(self._sigmas_for(ours.points.shape[2]), pairs.target.device)
+        per_point = (-1 / (8 * sigmas.square())).to(theirs.area.dtype)
+        per_target = 1 / (theirs.area + (2.0**-52 if self._is_cocos else 1e-7))
+        sums = []
+        for detection, target in zip(
+            pairs.detection.split(size), pairs.target.split(size), strict=True
+        ):
+            offset = take(theirs.points, target).sub_(take(ours.points, detection)).abs_()
+            squares = offset.sub_(take(theirs.slack, target)[..., None]).clamp_(min=0).square_()
+            exponent = (
+                (squares[:, 0] + squares[:, 1])
+                .mul_(per_point)
+                .mul_(take(per_target, target)[:, None])
+            )
+            # Far points would give subnormal numbers, which are slow.
+            sums.append(exponent.clamp_(min=-80).exp_().mul_(take(theirs.counted, target)).sum(1))
+        counts = theirs.counted.sum(1) + (0 if self._is_cocos else 1e-7)
+        return torch.cat(sums).div_(take(counts, pairs.target)).nan_to_num_(0).to(rules.dtype)
 
     @override
     def window(self, shapes: Poses, side: Side, axis: int, threshold: float) -> Window:
         """At least one labelled point must reach the threshold by itself."""
-        low, high = shapes.extent[:, 1 - axis :: 2].double().T  # people stand side by side
-        if side == "preds":
+        axis = 1 - axis  # axis 1 prunes first, and people stand side by side
+        low, high = shapes.extent[..., axis].double().T
+        if not isinstance(shapes, TargetPoses):
             return Window(low, high)
-        sigma = max(self._sigmas_for(shapes.x.shape[1]))
+        sigma = max(self._sigmas_for(shapes.points.shape[2]))
         reach = (shapes.area + 1e-7).mul_(8 * math.log(1 / threshold)).sqrt_().mul_(sigma)
-        reach += (high - low) * ~shapes.labelled.any(1)
+        reach += shapes.slack[:, axis]
         return Window(low - reach, high + reach)
 
     @override
@@ -127,7 +165,7 @@ class KeypointGeometry(Geometry[Poses]):
 
     @override
     def bounds(self, objects: Objects, side: Side) -> Tensor:
-        return self.shapes(objects, side).extent.cpu().double()
+        return self.shapes(objects, side).extent.flatten(1).cpu().double()
 
     @override
     def outlines(self, image: Mapping[str, Any], objects: Objects, side: Side) -> list[Outline]:
@@ -157,36 +195,14 @@ class KeypointGeometry(Geometry[Poses]):
         if "boxes" in objects.columns:
             columns |= self._boxes.to_coco(image, objects, side)
         elif side == "target":
-            low, high = poses.extent[:, :2], poses.extent[:, 2:]
+            low, high = poses.extent.unbind(1)
             columns["bbox"] = torch.cat([low, high - low], 1).tolist()
         if side == "target":
             columns |= {
-                "num_keypoints": poses.labelled.sum(1).tolist(),
+                "num_keypoints": (points[..., 2] > 0).sum(1).tolist(),
                 "area": poses.area.tolist(),
             }
         return columns
-
-    def _oks(self, pairs: ShapePairs[Poses], detection: Tensor, target: Tensor) -> Tensor:
-        ours, theirs = pairs.detections, pairs.targets
-        counted = take(theirs.labelled, target)
-        unlabelled = nonzero(~counted.any(1)) if self._is_cocos else target[:0]
-        box = take(theirs.extent, take(target, unlabelled))
-        counted.index_fill_(0, unlabelled, True)
-
-        def squared_offset(found: Tensor, true: Tensor, low: Tensor, high: Tensor) -> Tensor:
-            # Without labelled points, anywhere within one width and height of the box will do.
-            found, true = take(found, detection), take(true, target)
-            nearest = take(found, unlabelled).clamp_(2 * low - high, 2 * high - low)
-            return found.sub_(true.index_copy_(0, unlabelled, nearest)).square_()
-
-        exponent = squared_offset(ours.x, theirs.x, box[:, 0:1], box[:, 2:3])
-        exponent += squared_offset(ours.y, theirs.y, box[:, 1:2], box[:, 3:4])
-        sigmas = constant(self._sigmas_for(exponent.shape[1]), exponent.device)
-        scale = take(theirs.area, target).add_(2.0**-52 if self._is_cocos else 1e-7)
-        exponent.div_((-8 * sigmas.square()).to(exponent.dtype)).div_(scale[:, None])
-        # Far points would give subnormal numbers, which are slow.
-        total = exponent.clamp_(min=-80).exp_().mul_(counted).sum(1)
-        return total.div_(counted.sum(1) + (0 if self._is_cocos else 1e-7)).nan_to_num_(0)
 
     def _sigmas_for(self, count: int) -> tuple[float, ...]:
         return self._sigmas or (COCO_SIGMAS if count == len(COCO_SIGMAS) else (1 / count,) * count)
@@ -199,14 +215,6 @@ class KeypointGeometry(Geometry[Poses]):
             if points.shape[-1:] == (2,)
             else points
         )
-
-
-def _around(x: Tensor, y: Tensor, counted: Tensor | None) -> Tensor:
-    """(n, 4) xyxy around each row's points."""
-    if counted is None:
-        return torch.stack([x.amin(1), y.amin(1), x.amax(1), y.amax(1)], 1)
-    lows = [one.where(counted, math.inf).amin(1) for one in (x, y)]
-    return torch.stack([*lows, *(one.where(counted, -math.inf).amax(1) for one in (x, y))], 1)
 
 
 def _skeleton(points: np.ndarray, shown: np.ndarray) -> list[np.ndarray]:

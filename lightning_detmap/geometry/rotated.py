@@ -26,7 +26,6 @@ from lightning_detmap.ops.indexing import nonzero, take
 from lightning_detmap.results import Outline
 from lightning_detmap.rules.protocols import EvalProtocol
 
-_ADVICE = "Those are four corners. Five columns need box_format='cxcywhr' or 'xywhr'."
 _PAIRS_AT_ONCE = 1 << 12  # each needs 1 kB
 _EPSILON = 1e-7  # probiou's
 
@@ -54,7 +53,13 @@ class RotatedGeometry(Geometry[Quadrilaterals]):
     @override
     def fields(self) -> Sequence[Field]:
         return [
-            Field("boxes", (8,), (side,), mend=partial(self._as_corners, side), advice=_ADVICE)
+            Field(
+                "boxes",
+                (8,),
+                (side,),
+                mend=partial(self._as_corners, side),
+                advice=self._advice(side),
+            )
             for side in SIDES
         ]
 
@@ -125,7 +130,15 @@ class RotatedGeometry(Geometry[Quadrilaterals]):
 
     @override
     def to_coco(self, image: Mapping[str, Any], objects: Objects, side: Side) -> dict[str, list]:
-        raise ValueError("COCO files can't hold rotated boxes")
+        raise ValueError("COCO files can't hold rotated boxes, so they can't be exported or saved")
+
+    def _advice(self, side: Side) -> str:
+        box_format = self.options.format_of(side)
+        if COLUMNS[box_format] == 8:
+            return "Five columns need box_format='cxcywhr' or 'xywhr'."
+        return (
+            f"Besides those corners, box_format={box_format!r} takes {COLUMNS[box_format]} columns."
+        )
 
     def _as_corners(self, side: Side, given: Any, boxes: Tensor) -> Tensor:
         box_format = stated_format(given) or self.options.format_of(side)

@@ -46,14 +46,11 @@ def join_batches(
     ]
     ids = list(chain.from_iterable([batch.ids for batch in batches]))
     subsets = list(chain.from_iterable([batch.subsets for batch in batches]))
-    parts = [
-        part
-        for side in sides
-        for field in fields["preds"]
-        if field.pack
-        for part in side.columns[field.key]
-    ]
-    cost = len(ids) + sum(len(side.labels) for side in sides) + sum(part.cost for part in parts)
+    before = [side for batch in batches for side in (batch.detections, batch.targets)]
+    cost = sum(batch.cost for batch in batches)
+    for field in filter(lambda field: field.pack, fields["preds"]):  # compacting changes their cost
+        cost += sum(part.cost for side in sides for part in side.columns[field.key])
+        cost -= sum(part.cost for side in before for part in side.columns[field.key])
     return Batch(sides[0], sides[1], ids, subsets, cost)
 
 

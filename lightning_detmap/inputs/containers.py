@@ -30,6 +30,7 @@ def per_image(value: Any, side: Side, fields: Sequence[Field]) -> Annotations:
     if isinstance(value, list | tuple):
         return value
     if is_batched(value):
+        _check_padding_of_lists(value, fields)
         return _split(_with_padding_marked(value, fields))
     is_array = isinstance(value, _ARRAYS) and value.dtype != object
     if isinstance(value, Iterable) and not isinstance(value, Mapping | str | set) and not is_array:
@@ -52,17 +53,33 @@ def describe(value: Any, depth: int = 2) -> str:
 
 
 def _with_padding_marked(batch: Mapping[str, Any], fields: Sequence[Field]) -> Mapping[str, Any]:
-    """In a padded tensor, a row that is zero in every required field is padding too."""
+    """In a padded tensor, a row that is zero in every field is padding too."""
     required = [batch.get(field.key) for field in fields if not field.optional]
     if not all(isinstance(one, _ARRAYS) for one in [batch[LABELS.key], *required]):
         return batch
     labels, columns = as_tensor(batch[LABELS.key]), [as_tensor(one) for one in required]
     if any(column.shape[:2] != labels.shape[:2] for column in columns):
         return batch
+    optional = [batch.get(field.key) for field in fields if field.optional and not field.per_image]
+    columns += [
+        as_tensor(one) > 0
+        for one in optional
+        if isinstance(one, _ARRAYS) and one.shape[:2] == labels.shape[:2]
+    ]
     filled = [column[..., None].flatten(2).any(2).to(labels.device) for column in columns]
     is_filled = torch.stack(filled).any(0).bool().view(*labels.shape[:2], *[1] * (labels.ndim - 2))
     signed = labels if labels.is_floating_point() else labels.long()
     return {**batch, LABELS.key: signed.where(is_filled, -1)}
+
+
+def _check_padding_of_lists(batch: Mapping[str, Any], fields: Sequence[Field]) -> None:
+    for key in (field.key for field in fields if field.per_image):
+        lists = batch.get(key)
+        if isinstance(lists, _ARRAYS) and lists.ndim == 2 and (lists[:, 1:] == 0).any():
+            raise ValueError(
+                f"Can't tell whether a 0 in {key!r} is padding or a label: pad with -1, and put "
+                "the label 0 first"
+            )
 
 
 def _split(batch: Mapping[str, Any]) -> list[dict[str, Any]]:

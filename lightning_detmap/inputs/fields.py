@@ -1,5 +1,6 @@
 """The table of fields in an image's dict. Both readers follow it."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -66,6 +67,7 @@ LABELS = Field("labels")  # read first, since it gives the number of objects
 NOT_WHOLE = -(2**63)  # stands for a label such as 0.5
 SCORES = Field("scores", sides=("preds",))
 AREA = Field("area", sides=("target",), optional=True)
+ZERO_AREA = sys.float_info.min  # how an area of 0 is stated, since 0 means that none is
 RESULT_AREA = Field("result_area", sides=("preds",), optional=True)  # as pycocotools reads a file
 LABEL_LISTS = tuple(
     Field(key, sides=("target",), optional=True, per_image=True)

@@ -46,7 +46,8 @@ def read_batch(
             f"Expected `preds` and `target` to have one dict per image each, "
             f"but got {len(preds)} and {len(target)}"
         )
-    cost, spare_bytes = len(preds) + sum(detections.counts) + sum(targets.counts), 0
+    objects, spare_bytes = sum(detections.counts) + sum(targets.counts), 0
+    cost = len(preds) + objects * settings.cost_per_object
     for field in of_preds:
         if field.pack:
             packed = field.pack(

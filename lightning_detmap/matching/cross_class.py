@@ -14,7 +14,7 @@ from lightning_detmap.matching.greedy import Assignment, assign
 from lightning_detmap.matching.grouping import GroupedDetections, group_detections
 from lightning_detmap.matching.pairs import Pairs, in_order_of_choice, similar_pairs
 from lightning_detmap.matching.prepared import PreparedBatch
-from lightning_detmap.matching.threshold_bits import threshold_bits
+from lightning_detmap.matching.threshold_bits import in_all_areas, threshold_bits
 from lightning_detmap.ops.indexing import nonzero, positions, take
 from lightning_detmap.ops.sorting import sort_order
 from lightning_detmap.rules.protocols import BACKGROUND_IOU, CONFUSION_IOU, confusion_rules
@@ -43,8 +43,8 @@ def cross_class_tables(
     bits = threshold_bits(rules, ranges.device)
     has_target = bits.at_operating_iou((assignment.true_positives | assignment.ignored).T)
     is_matched = torch.zeros_like(ranges, dtype=torch.bool).scatter_(0, by_class.rows, has_target)
-    counts = (ranges & 1).bool()
-    eligible = batch.eligible[iou_type] & (counts | is_matched)
+    is_counted = in_all_areas(ranges)
+    eligible = batch.eligible[iou_type] & (is_counted | is_matched)
     lowest = BACKGROUND_IOU if settings.error_analysis else CONFUSION_IOU
     pooled_rules = replace(rules, iou_thresholds=(lowest,), caps=(), strict=False, next_best=True)
     grouped = group_detections(batch, MatchMode(iou_type, pooled=True), pooled_rules, eligible)
@@ -53,7 +53,7 @@ def cross_class_tables(
     nearest = (
         _NearestTargets(batch, grouped, rules.operating_iou) if settings.error_analysis else None
     )
-    if nearest:
+    if nearest:  # it takes note of each slice as that is drawn, so that none has to be kept
         slices = map(nearest.note, slices)
     if settings.confusion_matrix:
         confusions = _confusion_table(batch, grouped, slices)
@@ -62,7 +62,7 @@ def cross_class_tables(
     if not nearest:
         return CrossClassTables(confusions, None, None)
     is_open = batch.counted(iou_type) & ~bits.at_operating_iou(assignment.taken.T)
-    return CrossClassTables(confusions, *nearest.error_tables(counts & ~is_matched, is_open))
+    return CrossClassTables(confusions, *nearest.error_tables(is_counted & ~is_matched, is_open))
 
 
 def _confusion_table(
@@ -100,6 +100,7 @@ class _NearestTargets:
     def __init__(self, batch: PreparedBatch, grouped: GroupedDetections, threshold: float) -> None:
         self._batch, self._rows, self._threshold = batch, grouped.rows, threshold
         self._labels, targets = take(batch.detections.labels, grouped.rows), batch.targets.labels
+        self._valid = grouped.shapes.valid
         self._count = count = grouped.rows.shape[0]
         # Among equally similar targets: the lowest label, then a counted one, then the first.
         by_label = targets.argsort(stable=True)
@@ -150,7 +151,10 @@ class _NearestTargets:
         doubted = self._first_at_each_target(torch.cat([torch.zeros_like(doubts), doubts]))
         is_aimed_at, detections = aimed_at < self._count, self._batch.detections
         position = torch.cat([detections.position(self._rows), types.new_zeros(1).int()])
-        of_batch = (is_false * ErrorType.BACKGROUND).byte().scatter_(0, self._rows, types)
+        of_batch = torch.full_like(is_false, ErrorType.BACKGROUND, dtype=torch.uint8)
+        of_batch.masked_fill_(~self._valid, ErrorType.INVALID).mul_(is_false).scatter_(
+            0, self._rows, types
+        )
         return DetectionErrorTable(detections.counts, of_batch), TargetErrorTable(
             self._batch.targets.counts,
             is_open & ~is_aimed_at,

@@ -48,26 +48,26 @@ def assign(
     slices: Iterable[Pairs],
     detections: int,
     target_ranges: Tensor,
-    flagged: Tensor | None,
+    absorbing: Tensor | None,
     bits: ThresholdBits,
 ) -> Assignment:
-    """Detections are numbered by priority. `target_ranges` and `flagged` are (targets,)."""
+    """Detections are numbered by priority. `target_ranges` and `absorbing` are (targets,)."""
     counted = bits.of_ranges(target_ranges)
     true_positives, ignored = counted.new_zeros((2, bits.words, detections))
     taken = torch.zeros_like(counted)
     partner = counted.new_zeros(detections) if bits.thresholds * bits.ranges == 1 else None
     for detection, target, similarity in slices:
         for word, passed in enumerate(bits.passed(similarity)):
-            counts = take(counted[word], target)
-            wanted = counts if bits.rules.decided_once else passed & counts
+            is_counted = take(counted[word], target)
+            wanted = is_counted if bits.rules.decided_once else passed & is_counted
             first = _Assigned(true_positives[word], taken[word], partner)
             _assign_all(_OpenPairs(detection, target, wanted), first)
             won = take(first.won, detection)
             if bits.rules.decided_once:
                 first.won.scatter_(0, detection, won & passed)
             # Any counted target beats an ignored one, so those get what is left over.
-            leftover = _OpenPairs(detection, target, passed & ~(counts | won))
-            _assign_all(leftover, _Assigned(ignored[word], taken[word], absorbs=flagged))
+            leftover = _OpenPairs(detection, target, passed & ~(is_counted | won))
+            _assign_all(leftover, _Assigned(ignored[word], taken[word], absorbs=absorbing))
     return Assignment(true_positives, ignored, taken, partner)
 
 

@@ -71,13 +71,9 @@ def group_detections(
     if keys or not mode.pooled:
         order = sort_order(group, *keys)
         rows, group = take(rows, order), take(group, order)
-    turn = (
-        position_in_run(group)
-        if rules.class_cap
-        else None
-        if batch.image_turn is None
-        else take(batch.image_turn, rows)
-    )
+    turn = position_in_run(group) if rules.class_cap else None
+    if batch.image_turn is not None:
+        turn = take(batch.image_turn, rows)
     may_match, over_cap = take(eligible, rows), rows[:0]
     if is_capped and turn is not None:
         beyond = turn >= cap

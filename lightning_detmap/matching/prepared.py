@@ -1,6 +1,5 @@
 """A batch made ready for matching: its shapes measured, and its padding dropped."""
 
-import sys
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
@@ -9,9 +8,9 @@ from torch import Tensor
 
 from lightning_detmap.geometry.base import Shapes
 from lightning_detmap.inputs.batch import Batch, Objects
-from lightning_detmap.inputs.fields import AREA, RESULT_AREA, SCORES, Field, Side
+from lightning_detmap.inputs.fields import AREA, RESULT_AREA, SCORES, ZERO_AREA, Field, Side
 from lightning_detmap.matching.federated import verification
-from lightning_detmap.matching.threshold_bits import area_ranges
+from lightning_detmap.matching.threshold_bits import area_ranges, in_all_areas
 from lightning_detmap.ops.devices import integers
 from lightning_detmap.ops.indexing import (
     extremes,
@@ -25,8 +24,6 @@ from lightning_detmap.ops.indexing import (
 )
 from lightning_detmap.ops.sorting import falling_keys, sort_order
 from lightning_detmap.rules.settings import Settings
-
-_NO_AREA = sys.float_info.min  # how an area of 0 is stated, since 0 means that none is
 
 
 @dataclass
@@ -128,7 +125,7 @@ class PreparedBatch:
 
     def counted(self, iou_type: str) -> Tensor:
         """(m,) bool: the targets that count over all areas."""
-        return (self.target_ranges[iou_type] & 1).bool()
+        return in_all_areas(self.target_ranges[iou_type])
 
     def confidence_keys(self, rows: Tensor) -> list[Tensor]:
         """For `sort_order`: what puts these rising rows in falling confidence within each image."""
@@ -145,27 +142,27 @@ class PreparedBatch:
         )
 
     def _image_turn(self) -> Tensor | None:
-        """(n,) each detection's rank in its image, if a cap on whole images can reach it."""
+        """(n,) each detection's turn in its image, if a cap on whole images can reach it."""
         rules, image = self.settings.protocol, self.detections.image
         if rules.cap_scope != "image" or self.most_detections <= rules.caps[0]:
             return None
         rows = positions(image)
-        order, rank = (
+        order, turn = (
             sort_order(image, *self.confidence_keys(rows)),
             self.detections.position(rows).long(),
         )
-        return torch.empty_like(image).scatter_(0, order, rank)
+        return torch.empty_like(image).scatter_(0, order, turn)
 
     def _apply_federation(self) -> None:
         ours, theirs = self.detections, self.targets
         for kind, shapes in ours.shapes.items():
-            has_area = self._target_area(kind) > _NO_AREA
+            has_area = self._target_area(kind) > ZERO_AREA
             self.target_ranges[kind] *= has_area
             present = take(theirs.image, rows := nonzero(has_area)), take(theirs.labels, rows)
             is_kept, is_lenient = verification(
                 (ours.image, ours.labels), present, theirs.given.columns, len(ours.counts)
             )
-            is_kept &= (ours.area(kind, RESULT_AREA) > _NO_AREA) | ~shapes.valid
+            is_kept &= (ours.area(kind, RESULT_AREA) > ZERO_AREA) | ~shapes.valid
             if self.image_turn is not None:
                 is_kept &= self.image_turn < self.settings.protocol.caps[-1]
             self.eligible[kind], self.excused[kind] = shapes.valid & is_kept, is_lenient | ~is_kept

@@ -87,3 +87,8 @@ def area_ranges(area: Tensor, rules: EvalProtocol) -> Tensor:
             inside &= area >= low
         bits.add_(inside.view(torch.uint8), alpha=1 << i)
     return bits
+
+
+def in_all_areas(ranges: Tensor) -> Tensor:
+    """(n,) bool: the bit of the range of all areas."""
+    return (ranges & 1).bool()

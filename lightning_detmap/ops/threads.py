@@ -72,17 +72,17 @@ def in_parallel(
     if threads <= 1:
         return [function(item) for item in items]
     results: dict[int, R] = {}
-    turns = itertools.count()
+    indices = itertools.count()
 
-    def take_turns() -> None:
+    def work_on() -> None:
         with engine_mode(device):
-            while (index := next(turns)) < len(items):
+            while (index := next(indices)) < len(items):
                 results[index] = function(items[index])
 
     # This thread works too: if it slept, the helpers would start on its core.
-    helpers = [_helpers(os.getpid()).submit(take_turns) for _ in range(threads - 1)]
+    helpers = [_helpers(os.getpid()).submit(work_on) for _ in range(threads - 1)]
     try:
-        take_turns()
+        work_on()
     finally:
         wait(helpers)  # so that none is at work when the caller goes on to fork
     for helper in helpers:

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 import torch
 
+NO_CAP = 2**62
 ProtocolName = Literal[
     "coco",
     "yolov5",

@@ -45,7 +45,7 @@ class Settings:
             raise ValueError("`extended_summary` has an array per cap: drop it, or `uncap_dense`")
         if self.extended_summary and self.protocol.is_federated:
             raise ValueError(f"Protocol {self.protocol.name!r} has no `extended_summary`: drop it")
-        _ = self.geometries  # they check their own options
+        _ = self.geometries  # so that one that refuses its options does so now
 
     @cached_property
     def geometries(self) -> dict[str, Geometry]:
@@ -68,6 +68,10 @@ class Settings:
         """What to read from each image's dict."""
         of_geometries = [field for one in self.geometries.values() for field in one.fields()]
         return field_table(of_geometries, self.protocol)
+
+    @cached_property
+    def cost_per_object(self) -> int:
+        return max(geometry.cost for geometry in self.geometries.values())
 
     @cached_property
     def free_keys(self) -> set[str]:
@@ -100,20 +104,23 @@ class Settings:
 
     def describe(self) -> dict[str, Any]:
         """What decides the matches, as plain data. Stored formats hold this."""
-        rules = self.protocol
+        first, *others = (_counting_rule(rules) for rules in self.rules.values())
         described = {
-            "protocol": rules.name,
+            "protocol": self.protocol.name,
             "iou_types": list(self.iou_types),
-            "iou_thresholds": list(rules.iou_thresholds),
-            "max_detection_thresholds": list(self.rules[self.iou_types[0]].caps),
-            "uncap_dense": rules.uncap_dense,
-            # As text, since JSON has no infinity.
-            "area_ranges": [
-                f"{name}: {low:.17g} to {high:.17g}"
-                for name, low, high in self.rules[self.iou_types[0]].area_ranges
-            ],
+            "iou_thresholds": list(self.protocol.iou_thresholds),
+            **first,
+            "uncap_dense": self.protocol.uncap_dense,
             "average": self.average,
         }
+        for kind, other in zip(self.iou_types[1:], others, strict=True):
+            described |= {f"{kind}_{key}": one for key, one in other.items() if one != first[key]}
         for geometry in self.geometries.values():
             described |= geometry.describe()
         return described
+
+
+def _counting_rule(rules: EvalProtocol) -> dict[str, Any]:
+    # Ranges are text, since JSON has no infinity.
+    ranges = [f"{name}: {low:.17g} to {high:.17g}" for name, low, high in rules.area_ranges]
+    return {"max_detection_thresholds": list(rules.caps), "area_ranges": ranges}

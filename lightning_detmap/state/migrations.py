@@ -50,11 +50,11 @@ def _confusions_by_position(
     image = owners(detections["counts"])[confident]
     position = confident - offsets(detections["counts"])[image]
     rows = []
-    for *key, place in torch.stack([image, detections["labels"][confident], position], 1).tolist():
+    for *key, row in torch.stack([image, detections["labels"][confident], position], 1).tolist():
         listed = outcomes[tuple(key)]
         is_paired, actual = listed.pop() if listed else (None, 0)
         if is_paired is not False:
-            rows.append((key[0], place, bool(is_paired), actual))
+            rows.append((key[0], row, bool(is_paired), actual))
     image, position, paired, labels = confident.new_tensor(rows).view(-1, 4).T
     counts = sum_by(image, old["counts"].shape[0])
     return {

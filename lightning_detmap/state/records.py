@@ -35,6 +35,7 @@ class ErrorType(IntEnum):
     BOTH = 3
     DUPLICATE = 4
     BACKGROUND = 5
+    INVALID = 6  # it counts as on the background, but shows nothing there
 
 
 @dataclass
@@ -52,6 +53,10 @@ class Table:
     def rows(self, image: Tensor, position: Tensor) -> Tensor:
         """From images, and positions within them."""
         return take(offsets(self.counts), image).add_(position)
+
+    def positions_of(self, rows: Tensor, image: Tensor) -> Tensor:
+        """Within their images."""
+        return rows - take(offsets(self.counts), image)
 
     def select_images(self: T, images: Tensor) -> T:
         counts = take(self.counts, images)
@@ -88,7 +93,7 @@ class MatchTable(Table):
     """The detections that took a target at some threshold."""
 
     position: Tensor  # (matches,) among its image's detections
-    turn: Tensor  # by falling confidence, within its image and class
+    turn: Tensor  # by falling confidence, within the cap's scope
     true_positives: Tensor  # (matches, words) threshold bits
     ignored: Tensor
 
@@ -113,7 +118,7 @@ class TargetErrorTable(Table):
 
     is_missed: Tensor  # (m,) bool: unmatched, and no error aims at it
     won_by: Tensor  # the error that would take it, once fixed
-    doubted_by: Tensor  # the detection that fits it, and is surer of another class than any of its
+    doubted_by: Tensor  # a detection of another class that fits it, and beats all of its own class
 
 
 @dataclass
@@ -141,6 +146,14 @@ class MatchRecords:
         numbers, has_id = self.images.ids.new_tensor(ids), torch.ones_like(self.images.has_id)
         return replace(self, images=replace(self.images, ids=numbers, has_id=has_id))
 
+    def with_positions_as_ids(self) -> "MatchRecords":
+        """For the images that have no integer id."""
+        ids, has_id = self.images.ids, self.images.has_id
+        numbered = replace(
+            self.images, ids=ids.where(has_id, positions(ids)), has_id=torch.ones_like(has_id)
+        )
+        return replace(self, images=numbered)
+
     def select_images(self, images: Tensor) -> "MatchRecords":
         chosen = images.tolist() if self.texts else []
         texts = {name: [values[i] for i in chosen] for name, values in self.texts.items()}
@@ -151,7 +164,7 @@ class MatchRecords:
 
     def sample_ids(self) -> list[int | str]:
         """Each image's id, or else its position."""
-        numbers = self.images.ids.where(self.images.has_id, positions(self.images.ids)).tolist()
+        numbers = self.with_positions_as_ids().images.ids.tolist()
         if TEXT_IDS not in self.texts:
             return list(numbers)
         pairs = zip(self.texts[TEXT_IDS], numbers, strict=True)

@@ -95,3 +95,11 @@ def test_it_is_off_by_default_and_takes_empty_input():
     ]:
         data = mean_ap(*images, error_analysis=True, confusion_matrix=True).to_dict()
         assert sum(data["errors"]["counts"].values()) == len(images[0])
+
+
+def test_an_invalid_detection_is_on_the_background_but_no_missing_label():
+    found = pred([[9, 9, 0, 0], box(50)], [0.9, 0.5])
+    with pytest.warns(UserWarning, match="1 detections"):
+        report = mean_ap([found], [target([box(0)])], error_analysis=True)
+    assert report.errors.counts["background"] == 2
+    assert [one.detection for one in report.missing_labels] == [1]

@@ -43,3 +43,9 @@ def test_ranks_checkpoints_and_figures(name, tmp_path):
     assert data == other == expected.to_dict()
     assert expected.fitness_error > 0 == compare(expected, best).difference
     assert len(events(folder).Tags()["images"]) == 7
+
+
+def test_predictions_that_cannot_be_saved_are_refused_before_training():
+    MeanAPCallback(MeanAP(iou_type=("bbox", "segm", "keypoints")), save_predictions=True)
+    with pytest.raises(ValueError, match="can't hold rotated boxes"):
+        MeanAPCallback(MeanAP(box_format="cxcywhr"), save_predictions=True)

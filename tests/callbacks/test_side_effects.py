@@ -185,3 +185,24 @@ def test_an_epoch_adds_under_half_a_megabyte_of_events(data, tmp_path):
         len(one) for one in RawEventFileLoader(str(file)).Load() if Event.FromString(one).step > 1
     ]
     assert 200_000 < sum(sizes) < 500_000
+
+
+def collectives_of_validations(folder):
+    counts = []
+    for classes in (1, 40):
+        trainer = make_trainer(folder, MeanAPMonitor(figures_every=0), devices=2, strategy="ddp")
+        data, group = (
+            loader(*random_images(0, labels=range(classes))),
+            torch.distributed.group.WORLD,
+        )
+        for callbacks in (trainer.callbacks, []):
+            trainer.callbacks, before = callbacks, group._get_sequence_number_for_group()
+            trainer.validate(Replay(), data, verbose=False)
+            counts.append(group._get_sequence_number_for_group() - before)
+    return counts
+
+
+def test_logging_needs_no_collective_per_key(tmp_path):
+    [few, bare, many, _], _ = on_ranks(2, tmp_path, collectives_of_validations)
+    assert few == many
+    assert 0 < few - bare <= 10  # two for the records, and two each time the ranks agree on a value

@@ -184,7 +184,7 @@ def test_images_are_drawn_and_nothing_is_left_running(tmp_path):
     with mock.patch.object(subprocess, "Popen", wraps=started(processes := [])):
         [event] = events(validate(tmp_path, Shows()).log_dir).Images("val/images")
     assert Image.open(io.BytesIO(event.encoded_image_string)).width == event.width > 900
-    assert [process.poll() is not None for process in processes] == [True]
+    assert [process.poll() is not None for process in processes] == [True, True]
     assert threading.active_count() <= threads
 
 

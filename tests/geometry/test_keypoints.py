@@ -7,7 +7,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from torchvision.models.detection import keypointrcnn_resnet50_fpn
 
-from lightning_detmap import MeanAP, from_yolo, mean_ap
+from lightning_detmap import MeanAP, compare, from_yolo, mean_ap
 from lightning_detmap.geometry.keypoints import COCO_SIGMAS
 from tests import oracles
 from tests.rules.test_recorded import assert_matches
@@ -148,3 +148,28 @@ def test_from_yolo():
     ):
         assert mean_ap(*images, keypoint_sigmas=[0.001] * 2, **KEYPOINTS).map == 1
     assert whole[0, 6] == 0.25
+
+
+def test_each_type_has_its_own_rule():
+    metric = fed(*poses(), iou_type=("bbox", "keypoints"))
+    assert compare(metric.report(iou_type="keypoints"), mean_ap(*poses(), **KEYPOINTS)).error == 0
+    other = fed(*poses(), iou_type=("bbox", "keypoints"), max_detection_thresholds=[1, 10, 100])
+    with pytest.raises(ValueError, match="keypoints_max_detection_thresholds"):
+        metric.merge_state(other)
+
+
+def test_a_person_without_labelled_points_is_no_padding():
+    preds, targets = ([side[0]] for side in poses(seed=1))
+    targets[0]["keypoints"][0] = 0
+    batched = {key: column[None] for key, column in targets[0].items()}
+    assert (
+        mean_ap(preds, batched, **KEYPOINTS).to_dict()
+        == mean_ap(preds, targets, **KEYPOINTS).to_dict()
+    )
+
+
+def test_from_yolo_with_no_poses_or_scaled_ones():
+    images = from_yolo([None], torch.zeros(0, 6), 100, kpt_shape=(17, 3))
+    assert mean_ap(*images, **KEYPOINTS).images == 1
+    with pytest.raises(ValueError, match="from 0 to 1, but they reach 50"):
+        from_yolo([None], [[0, 0, 0.5, 0.5, 1, 1]], 100, keypoints=torch.full((1, 17, 2), 50.0))

@@ -150,6 +150,8 @@ def test_rotated_tensors_are_read_by_their_own_format(box_format):
     expected = mean_ap(preds, targets, box_format="cxcywhr", target_box_format="xyxyxyxy")
     metric = fed(stating(preds, "CXCYWHR"), stating(targets, "XYXYXYXY"), box_format=box_format)
     assert metric.report().scores == expected.scores
+    metric.reset()
+    assert metric.settings == MeanAP(box_format=box_format).settings
 
 
 @pytest.mark.parametrize(

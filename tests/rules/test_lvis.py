@@ -114,3 +114,11 @@ def test_coco_files(tmp_path):
     read = metric.coco_to_tm(tmp_path / "a_preds.json", tmp_path / "a_target.json")
     assert_close(mean_ap(*read, box_format="xywh", **LVIS).ap, metric.report().ap)
     assert json.loads((tmp_path / "a_target.json").read_text())["categories"][1]["frequency"] == "c"
+
+
+def test_a_list_that_may_be_padded_with_zeros_is_refused():
+    batched = {key: column[None] for key, column in target([HERE]).items()}
+    found = [pred([HERE], [0.9])]
+    assert mean_ap(found, batched | {LISTS[0]: torch.tensor([[2, -1]])}, **LVIS).map == 1
+    with pytest.raises(ValueError, match="pad with -1"):
+        mean_ap(found, batched | {LISTS[0]: torch.tensor([[2, 0]])}, **LVIS)

@@ -52,12 +52,17 @@ class EvaluationEpoch:
         """Every rank calls this, and gets the same reports."""
         trainer = self._trainer
         cut_short = self.loop.was_cut_short(sum(loader.counts.batches for loader in self.loaders))
-        own = self._failure, cut_short, [loader.rank_share() for loader in self.loaders]
-        failures, cuts, by_rank = zip(*share(trainer, own), strict=True)
+        own = (
+            self._failure,
+            cut_short,
+            self.weights is not None,
+            [one.rank_share() for one in self.loaders],
+        )
+        failures, cuts, have_weights, by_rank = zip(*share(trainer, own), strict=True)
         _raise_first(failures)
         for loader, shares in zip(self.loaders, zip(*by_rank, strict=True), strict=True):
             loader.finish(shares, trainer.global_rank, class_names, confidences)
-        self.weights = self.loop.filled_in(self.weights)
+        self.weights = self.loop.filled_in(self.weights, have_weights)
         self.is_complete = not any(cuts) and not trainer.sanity_checking
         # One batch on each rank is too few to tell a step that skips it from one without `return`.
         enough = trainer.world_size if trainer.sanity_checking or any(cuts) else 0

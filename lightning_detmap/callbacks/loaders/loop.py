@@ -1,7 +1,7 @@
 """One run of Lightning's validation or test loop, as all ranks see it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -54,9 +54,8 @@ class EvaluationLoop:
         values: list[Any] = share(self._trainer, value if self.is_leading else None)
         return values[self.working_ranks[0]]
 
-    def filled_in(self, value: T | None) -> T | None:
+    def filled_in(self, value: T | None, has_one: Sequence[bool]) -> T | None:
         """This rank's value. A rank that got no batch has none, and takes that of another."""
-        has_one = share(self._trainer, value is not None)
         if all(has_one) or not any(has_one):
             return value
         source = has_one.index(True)

@@ -13,6 +13,8 @@ from lightning_detmap.callbacks.loaders.metric_input import InputLayout
 from lightning_detmap.callbacks.logging.gallery import Gallery
 from lightning_detmap.callbacks.logging.keys import LoaderKeys
 from lightning_detmap.evaluator import Evaluator
+from lightning_detmap.inputs.adapters.coco_writer import coco_entries
+from lightning_detmap.inputs.fields import LABELS
 from lightning_detmap.metric import MeanAP
 from lightning_detmap.rules.scores import defined_scores
 
@@ -46,6 +48,11 @@ class Scorer:
             error_analysis=metric.settings.error_analysis in (None, True) and error_analysis,
             extended_summary=False,
         )
+        if save_predictions:  # a geometry that COCO files can't hold says so before training
+            empty: dict[str, list] = {
+                field.key: [] for field in (LABELS, *self.settings.fields["preds"])
+            }
+            coco_entries(empty, "preds", self.settings)
         self._sources, self._prefix, self._save_predictions = sources, prefix, save_predictions
 
     def new_epoch(

@@ -13,7 +13,7 @@ from lightning_detmap.rules.protocols import YOLO_CONFIDENCE
 
 _CAP_LIFTED = (
     "Some images have more targets of one class than the detection cap, so AP has no cap there, "
-    "unlike pycocotools'. To keep it, pass `metric=MeanAP(max_detection_thresholds=[1, 10, 100])`."
+    "unlike pycocotools'. To keep it, pass `metric=MeanAP(uncap_dense=False)`."
 )
 
 

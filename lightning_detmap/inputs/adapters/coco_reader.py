@@ -1,7 +1,6 @@
 """COCO's JSON files -> per-image dicts that score as pycocotools scores the files."""
 
 import json
-import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,7 +14,7 @@ import torch
 from lightning_detmap.geometry import DEFAULT_IOU_TYPE, geometry_for
 from lightning_detmap.geometry.base import Geometry, GeometryOptions
 from lightning_detmap.geometry.coco_entries import FLAGS, CocoEntry, has_box, number, result_area
-from lightning_detmap.inputs.fields import LABEL_LISTS, RESULT_AREA, Side
+from lightning_detmap.inputs.fields import LABEL_LISTS, RESULT_AREA, ZERO_AREA, Side
 from lightning_detmap.rules.arguments import read_iou_types
 from lightning_detmap.rules.protocols import COCO
 
@@ -144,7 +143,7 @@ def _label_lists(image: CocoEntry) -> dict[str, torch.Tensor]:
 
 def _stated(area: float | None) -> float:
     """For the metric, an area of 0 means that none is given."""
-    return 0.0 if area is None else max(area, sys.float_info.min)
+    return 0.0 if area is None else max(area, ZERO_AREA)
 
 
 def _columns(rows: list[dict[str, Any]], shapes: dict[str, Any]) -> dict[str, torch.Tensor]:

@@ -12,8 +12,9 @@ import torch
 from lightning_detmap.geometry.coco_entries import FLAGS
 from lightning_detmap.inputs.batch import join_objects
 from lightning_detmap.inputs.containers import per_image
-from lightning_detmap.inputs.fields import AREA, SCORES, Annotations, Side
+from lightning_detmap.inputs.fields import AREA, SCORES, Annotations, Field, Side
 from lightning_detmap.inputs.label_lists import read_label_lists
+from lightning_detmap.inputs.mending import FieldReader
 from lightning_detmap.inputs.reader import read_side
 from lightning_detmap.inputs.sample_ids import SampleId, read_ids
 from lightning_detmap.matching.prepared import PreparedObjects
@@ -59,8 +60,10 @@ def coco_entries(image: Mapping[str, Any], side: Side, settings: Settings) -> li
     if side == "preds":
         columns["score"] = given[SCORES.key]
     else:
-        flags = {"iscrowd": [0] * objects.counts[0]} | given
-        columns |= {key: [int(bool(one)) for one in flags[key]] for key in FLAGS if key in flags}
+        columns["iscrowd"] = [0] * objects.counts[0]
+        for key in filter(lambda key: image.get(key) is not None, FLAGS):  # under any protocol
+            [flags] = FieldReader(side, [image]).tensors(Field(key), objects.counts)
+            columns[key] = flags.bool().int().tolist()
     if AREA.key in given:
         areas = zip(given[AREA.key], columns["area"], strict=True)
         columns["area"] = [stated if stated > 0 else own for stated, own in areas]

@@ -1,5 +1,6 @@
 """YOLO's tensors -> per-image dicts."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,12 +55,21 @@ def from_yolo(
             "Expected `detections` and `targets` to have as many columns, but got "
             f"{sorted(widths)}: give both their keypoints or angles, and drop mask coefficients"
         )
-    width = max(widths, default=max(one.shape[1] for one in [table, *tables]))
+    stated = _BOX_COLUMNS + (math.prod(kpt_shape) if kpt_shape else 0)
+    width = max(widths, default=max(stated, *(one.shape[1] for one in [table, *tables])))
     table, *tables = (one if len(one) else one.new_zeros((0, width)) for one in [table, *tables])
+    if (
+        width == _ROTATED_COLUMNS
+        and tables
+        and _has_angle_first(torch.cat([one.to(table.device) for one in tables]))
+    ):
+        tables = [rows[:, [0, 1, 2, 3, 5, 6, 4]] for rows in tables]
     preds = [_detections(rows, kpt_shape) for rows in tables]
     image, order = table[:, 0].sort(stable=True)
     sizes = (image == torch.arange(len(preds), device=image.device)[:, None]).sum(1)
-    *counts, is_scaled = torch.cat([sizes, (table[:, 2:6] > 2).any()[None]]).tolist()
+    points = [one[..., :2].flatten(1) for one in _keypoints(table, kpt_shape).values()]
+    shares = torch.cat([table[:, 2:6], *points], 1)
+    *counts, is_scaled = torch.cat([sizes, (shares > 2).any()[None]]).tolist()
     if sum(counts) != len(table):
         raise ValueError(
             f"Expected the first column of `targets` to index the batch's {len(preds)} images, "
@@ -67,7 +77,7 @@ def from_yolo(
         )
     if is_scaled:
         raise ValueError(
-            f"Expected `targets` from 0 to 1, but they reach {float(table[:, 2:6].max()):g}: "
+            f"Expected `targets` from 0 to 1, but they reach {float(shares.max()):g}: "
             "pass them before they are scaled to pixels"
         )
     columns = _targets(table[order], size[0], size[-1], kpt_shape)
@@ -76,14 +86,17 @@ def from_yolo(
 
 
 def _detections(rows: Tensor, kpt_shape: Sequence[int] | None) -> Columns:
-    if rows.shape[1] != _ROTATED_COLUMNS:
-        columns = {"boxes": rows[:, :4], "scores": rows[:, 4], "labels": rows[:, 5]}
-        return columns | _keypoints(rows, kpt_shape)
-    # `Results.obb.data` has the angle before the score and the class.
-    is_result = has_fractions(rows[:, 5]) and not has_fractions(rows[:, 6])
-    score, label, angle = (5, 6, 4) if is_result else (4, 5, 6)
-    boxes = _rotated(rows[:, :4], rows[:, angle])
-    return {"boxes": boxes, "scores": rows[:, score], "labels": rows[:, label]}
+    is_rotated = rows.shape[1] == _ROTATED_COLUMNS
+    boxes = _rotated(rows[:, :4], rows[:, 6]) if is_rotated else rows[:, :4]
+    return {"boxes": boxes, "scores": rows[:, 4], "labels": rows[:, 5]} | _keypoints(
+        rows, kpt_shape
+    )
+
+
+def _has_angle_first(rows: Tensor) -> bool:
+    """As in `Results.obb.data`, which ends in the score and the class."""
+    is_no_score = bool(((rows[:, 4] < 0) | (rows[:, 4] > 1)).any())
+    return not has_fractions(rows[:, 6]) and (has_fractions(rows[:, 5]) or is_no_score)
 
 
 def _targets(table: Tensor, height: int, width: int, kpt_shape: Sequence[int] | None) -> Columns:

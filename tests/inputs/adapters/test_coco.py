@@ -157,3 +157,9 @@ def test_results_alone_keep_their_image_ids(tmp_path):
     MeanAP("xywh").tm_to_coco(tmp_path / "again", preds)
     assert COCO(files[1]).loadRes(str(tmp_path / "again_preds.json")).getAnnIds(6818) == [1]
     assert not (tmp_path / "again_target.json").exists()
+
+
+def test_crowds_are_written_under_any_protocol(tmp_path):
+    truth = {"boxes": [[0, 0, 9, 9]], "labels": [1], "iscrowd": [True]}
+    MeanAP(protocol="yolov5").tm_to_coco(tmp_path / "a", [truth | {"scores": [1]}], [truth])
+    assert json.loads((tmp_path / "a_target.json").read_text())["annotations"][0]["iscrowd"] == 1
