@@ -44,8 +44,9 @@ class Evaluator:
     ) -> Batch:
         """Bad input raises a `ValueError`, and adds nothing."""
         settings = self.settings
-        preds = per_image(preds, "preds", settings.fields["preds"])
-        targets = per_image(targets, "target", settings.fields["target"])
+        if type(preds) is not list or type(targets) is not list:
+            preds = per_image(preds, "preds", settings.fields["preds"])
+            targets = per_image(targets, "target", settings.fields["target"])
         try:
             batch = read_batch(preds, targets, settings, ids, subsets)
         except NeedsOptions as needed:
@@ -53,7 +54,7 @@ class Evaluator:
             batch = read_batch(preds, targets, settings, ids, subsets)
         if settings.free_keys:
             self._check_row_shapes(batch)
-        if subsets is not None:
+        if batch.subsets:
             names = self._subset_names.union(*filter(None, batch.subsets))
             check_limit("subsets", len(names))
             self._subset_names = names

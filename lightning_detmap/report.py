@@ -271,8 +271,8 @@ class Report:
 
 def bad_detections_warning(count: int) -> str:
     return (
-        f"{count} detections have a NaN or infinite box, keypoint or score, or an inverted box, and "
-        "count as false positives: check `box_format`, and whether training has diverged."
+        f"{count} detections have a NaN or infinite box, keypoint or score, or an inverted box, "
+        "and count as false positives: check `box_format`, and whether training has diverged."
     )
 
 

@@ -28,8 +28,9 @@ from lightning_detmap.ops.devices import at_once, integers
 from lightning_detmap.ops.indexing import (
     bounded_slices,
     expand_runs,
-    lookup,
     offsets,
+    owners,
+    positions,
     take,
     without_zeros,
 )
@@ -56,13 +57,22 @@ class PackedMasks(NamedTuple):
 
     @property
     def cost(self) -> int:
-        """Targets regain their zeros when they are matched."""
+        """Targets regain some of their zeros when they are matched."""
         kept = 0 if self.address is None else self.address.shape[0]
-        return (self.total // 2 if self.is_target else kept) // (4 if self.words.is_cpu else 6)
+        return (self.total // 4 if self.is_target else kept) // (4 if self.words.is_cpu else 6)
 
     @property
     def spare_bytes(self) -> int:
         return self.words.nbytes if self.address is None else 0
+
+
+class Spans(NamedTuple):
+    """Each mask from its first filled word to its last, with the zeros between them."""
+
+    low: Tensor  # (masks,) addresses
+    high: Tensor
+    shift: Tensor  # (masks,) from an address to an index into `words`
+    words: Tensor
 
 
 @dataclass
@@ -71,27 +81,27 @@ class FilledWords:
 
     words: Tensor  # (filled,)
     address: Tensor  # (filled,) where each would be if all words were laid end to end
-    total: int  # of all words
+    first: Tensor  # (masks + 1,) each mask's first index into those
 
     @cached_property
-    def with_zeros(self) -> Tensor:
-        return self.words.new_zeros(self.total).scatter_(0, self.address, self.words)
+    def spans(self) -> Spans:
+        """Only targets need these, to look up a word by its address."""
+        counts, address = self.first.diff(), torch.cat([self.address, self.first[:1]])
+        low = take(address, self.first[:-1])
+        high = (take(address, (self.first[1:] - 1).clamp_(min=0)) + 1).where(counts > 0, low)
+        before = offsets(high - low)
+        shift = before[:-1] - low
+        index = take(shift, owners(counts, len(self.words))).add_(self.address)
+        return Spans(
+            low, high, shift, self.words.new_zeros(int(before[-1])).scatter_(0, index, self.words)
+        )
 
 
 @dataclass
 class Masks(Shapes):
+    number: Tensor  # (n,) among the masks of `filled`
     start: Tensor  # (n,) the address of each mask's first word
-    first_filled: Tensor  # (n,) its first index in `filled`
-    filled_count: Tensor  # (n,)
     filled: FilledWords
-
-    def span(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The addresses of each mask's first and last filled words. Arbitrary if it has none."""
-        first, address = take(self.first_filled, rows), self.filled.address
-        ends = torch.stack([first, first + take(self.filled_count, rows) - 1])
-        if address.numel():
-            ends = lookup(address, ends.clamp_(0, address.shape[0] - 1))
-        return ends[0], ends[1]
 
 
 class MaskGeometry(Geometry[Masks]):
@@ -115,27 +125,30 @@ class MaskGeometry(Geometry[Masks]):
             torch.add(part.address.to(device), total, out=address[kept : kept + len(part.words)])
             kept, total = kept + len(part.words), total + part.total
         first = torch.searchsorted(address, start)
-        area = take(offsets(count_bits(words)), first).diff().double()
+        # The running sum may wrap around, which leaves its differences right.
+        area = take(offsets(count_bits(words), torch.int32), first).diff().double()
         valid = torch.ones_like(area, dtype=torch.bool)
-        return Masks(
-            area, valid, start[:-1], first[:-1], first.diff(), FilledWords(words, address, total)
-        )
+        return Masks(area, valid, positions(area), start[:-1], FilledWords(words, address, first))
 
     @override
     def similarity(self, pairs: ShapePairs[Masks], rules: EvalProtocol) -> Tensor:
-        ours, theirs, rows = pairs.detections, pairs.targets, pairs.detection
-        first, counts = take(ours.first_filled, rows), take(ours.filled_count, rows)
-        distance = take(theirs.start, pairs.target) - take(ours.start, rows)
-        (top, bottom), (their_top, their_bottom) = ours.span(rows), theirs.span(pairs.target)
-        counts *= (top + distance <= their_bottom) & (bottom + distance >= their_top)
+        ours, spans = pairs.detections.filled, pairs.targets.filled.spans
+        number = take(pairs.targets.number, pairs.target)
+        low, high, shift = (take(column, number) for column in (spans.low, spans.high, spans.shift))
+        distance = take(pairs.targets.start, pairs.target) - take(
+            pairs.detections.start, pairs.detection
+        )
+        # Only the detection's words within the target's span can be shared.
+        first, end = torch.searchsorted(ours.address, torch.stack([low, high]).sub_(distance))
+        counts, shift = end - first, shift.add_(distance)
         shared = torch.zeros_like(counts)
         for part, total in bounded_slices(counts, at_once(counts.device, _WORDS_AT_ONCE)):
             pair, word = expand_runs(first[part], counts[part], total)
-            address = take(ours.filled.address, word).add_(take(distance[part], pair))
-            both = take(theirs.filled.with_zeros, address).bitwise_and_(
-                take(ours.filled.words, word)
-            )
-            shared[part] = take(offsets(count_bits(both)), offsets(counts[part])).diff()
+            index = take(ours.address, word).add_(take(shift[part], pair))
+            both = take(spans.words, index).bitwise_and_(take(ours.words, word))
+            shared[part] = take(
+                offsets(count_bits(both), torch.int32), offsets(counts[part])
+            ).diff()
         return intersection_over_union(shared, pairs, rules)
 
     @override

@@ -27,8 +27,8 @@ class Objects:
 class Batch:
     detections: Objects
     targets: Objects
-    ids: list[SampleId | None]  # per image
-    subsets: list[list[str] | None]  # per image
+    ids: list[SampleId | None] | None  # per image, if any were given
+    subsets: list[list[str] | None] | None
     cost: int  # of matching it, in boxes
     spare_bytes: int = 0  # that `join_batches` would free
 
@@ -44,14 +44,21 @@ def join_batches(
         join_objects([batch.detections for batch in batches], fields["preds"], device),
         join_objects([batch.targets for batch in batches], fields["target"], device),
     ]
-    ids = list(chain.from_iterable([batch.ids for batch in batches]))
-    subsets = list(chain.from_iterable([batch.subsets for batch in batches]))
-    before = [side for batch in batches for side in (batch.detections, batch.targets)]
+    ids = _per_image(batches, [batch.ids for batch in batches])
+    subsets = _per_image(batches, [batch.subsets for batch in batches])
     cost = sum(batch.cost for batch in batches)
     for field in filter(lambda field: field.pack, fields["preds"]):  # compacting changes their cost
         cost += sum(part.cost for side in sides for part in side.columns[field.key])
+        before = [side for batch in batches for side in (batch.detections, batch.targets)]
         cost -= sum(part.cost for side in before for part in side.columns[field.key])
     return Batch(sides[0], sides[1], ids, subsets, cost)
+
+
+def _per_image(batches: Sequence[Batch], lists: list[list | None]) -> list | None:
+    if lists.count(None) == len(lists):
+        return None
+    pairs = zip(batches, lists, strict=True)
+    return [one for batch, given in pairs for one in given or [None] * len(batch.targets.counts)]
 
 
 def join_objects(

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, Literal
 
 import numpy as np
@@ -50,6 +51,10 @@ class Field:
     def fixed_row_shape(self) -> tuple[int, ...]:
         """With 0 for each length that may be anything."""
         return tuple(0 if isinstance(length, str) else length for length in self.row_shape)
+
+    @cached_property
+    def get(self) -> Callable[[Mapping[str, Any]], Any]:
+        return itemgetter(self.key)
 
     @cached_property
     def in_parts(self) -> bool:

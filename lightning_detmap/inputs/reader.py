@@ -48,25 +48,21 @@ def read_batch(
         )
     objects, spare_bytes = sum(detections.counts) + sum(targets.counts), 0
     cost = len(preds) + objects * settings.cost_per_object
-    for field in of_preds:
-        if field.pack:
-            packed = field.pack(
-                FieldReader("preds", preds).tensors(field, detections.counts),
-                FieldReader("target", target).tensors(field, targets.counts),
-            )
-            detections.columns[field.key], targets.columns[field.key] = packed
-            cost += sum(part.cost for parts in packed for part in parts)
-            spare_bytes += sum(part.spare_bytes for parts in packed for part in parts)
+    for field in settings.packed_fields:
+        assert field.pack
+        packed = field.pack(
+            FieldReader("preds", preds).tensors(field, detections.counts),
+            FieldReader("target", target).tensors(field, targets.counts),
+        )
+        detections.columns[field.key], targets.columns[field.key] = packed
+        cost += sum(part.cost for parts in packed for part in parts)
+        spare_bytes += sum(part.spare_bytes for parts in packed for part in parts)
     if settings.protocol.is_federated:
         targets.columns |= read_label_lists(target)
-    return Batch(
-        detections,
-        targets,
-        read_ids(ids, len(preds)),
-        read_subsets(subsets, len(preds)),
-        cost,
-        spare_bytes,
-    )
+    # Each object that is kept per batch also costs the garbage collector time.
+    read = None if ids is None else read_ids(ids, len(preds))
+    names = None if subsets is None else read_subsets(subsets, len(preds))
+    return Batch(detections, targets, read, names, cost, spare_bytes)
 
 
 def read_side(images: Annotations, side: Side, settings: Settings) -> Objects:
@@ -85,7 +81,7 @@ def read_side(images: Annotations, side: Side, settings: Settings) -> Objects:
 def _read_fast(images: Annotations, fields: Sequence[Field]) -> Objects | None:
     """None unless one `cat` per field gives the columns exactly."""
     try:
-        parts = [image["labels"] for image in images]
+        parts = [*map(LABELS.get, images)]
         counts, labels, keys = [*map(_numel, parts)], _cat(parts), _NO_KEYS.union(*images)
         if labels.dtype not in _INTEGERS:
             labels = _widened(labels, parts, LABELS)
@@ -94,7 +90,7 @@ def _read_fast(images: Annotations, fields: Sequence[Field]) -> Objects | None:
             key = field.key
             if (field.optional and key not in keys) or field.in_parts:
                 continue
-            parts = [image[key] for image in images]
+            parts = [*map(field.get, images)]
             column, sizes = _cat(parts), [*map(_numel, parts)]
             if column.dtype not in _WIDE_FLOATS or column.requires_grad:
                 column = _widened(column, parts, field)

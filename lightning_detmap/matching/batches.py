@@ -52,11 +52,11 @@ def match_batches(
                 similarities[str(mode)] = _similarity_table(batch, mode)
         target_ranges = torch.stack([*batch.target_ranges.values()], 1)
         texts: dict[str, list] = {
-            TEXT_IDS: [one if isinstance(one, str) else None for one in joined.ids],
-            SUBSETS: joined.subsets,
+            TEXT_IDS: [one if isinstance(one, str) else None for one in joined.ids or ()],
+            SUBSETS: joined.subsets or [],
         }
         return MatchRecords(
-            _image_table(batch, joined.ids),
+            _image_table(batch, joined.ids or []),
             DetectionTable(
                 detections.counts,
                 batch.confidences,

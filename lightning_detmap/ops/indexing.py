@@ -51,9 +51,10 @@ def positions(column: Tensor) -> Tensor:
 
 def offsets(counts: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
     """(n,) -> (n + 1,): the sum before each element, then the total."""
-    sums = counts.new_zeros(counts.shape[0] + 1, dtype=dtype)
-    torch.cumsum(counts, 0, dtype=dtype, out=sums[1:])
-    return sums
+    sums = counts.new_empty(counts.shape[0] + 1, dtype=dtype)
+    sums[:1].zero_()
+    sums[1:] = counts
+    return sums.cumsum_(0)
 
 
 def owners(counts: Tensor, total: int | None = None) -> Tensor:

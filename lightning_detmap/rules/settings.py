@@ -70,6 +70,10 @@ class Settings:
         return field_table(of_geometries, self.protocol)
 
     @cached_property
+    def packed_fields(self) -> list[Field]:
+        return [field for field in self.fields["preds"] if field.pack]
+
+    @cached_property
     def cost_per_object(self) -> int:
         return max(geometry.cost for geometry in self.geometries.values())
 

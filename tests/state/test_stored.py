@@ -1,17 +1,19 @@
 """Files that releases wrote. Never regenerate them: add new ones beside them."""
 
+import json
 from dataclasses import fields
+from itertools import chain
 from pathlib import Path
 
 import pytest
 import torch
 
-from lightning_detmap import MeanAP, MeanAPCallback, read_record
+from lightning_detmap import MeanAP, MeanAPCallback, compare, mean_ap, read_record
 from lightning_detmap.state import schema
 from lightning_detmap.state.migrations import MIGRATIONS
 from lightning_detmap.state.records import MatchRecords
 from tests.scenes import add_masks, fed, random_images
-from tests.training import Peaked, fit, make_trainer, train_loader, weight_in
+from tests.training import Peaked, Replay, fit, loader, make_trainer, ours, train_loader, weight_in
 
 STORED = Path(__file__).parents[1] / "stored"
 OPTIONS = {"iou_type": ("bbox", "segm"), "confusion_matrix": True, "extended_summary": True}
@@ -27,6 +29,32 @@ def test_metric_state_version_1():
     assert stored.to_dict() | unlike == expected.to_dict() | unlike
     assert stored.confusion_matrix.confidence == 0.25  # as that version cut it
     assert (stored.confusion_matrix.dense() == expected.confusion_at(0.251).dense()).all()
+
+
+def test_metric_state_and_exported_report_version_2():
+    metric = MeanAP(**OPTIONS, error_analysis=True)
+    metric.load_state_dict(torch.load(STORED / "state-2.pt", weights_only=True))
+    exported, now = json.loads((STORED / "report-2.json").read_text()), metric.report().to_dict()
+    assert [*flattened(now)] == pytest.approx([*flattened(exported)], abs=1e-12)
+    assert now["subsets"]["day"]["images"] == 3
+    assert {one["sample_id"] for one in now["missing_labels"]} <= {f"{x}.jpg" for x in "abcd"}
+
+
+def flattened(data):
+    if not isinstance(data, dict | list):
+        yield data
+        return
+    for part in chain(*data.items()) if isinstance(data, dict) else data:
+        yield from flattened(part)
+
+
+def test_checkpoint_version_2(tmp_path):
+    path, callback, images = STORED / "checkpoint-2.ckpt", ours(), random_images(0)
+    result = compare(path, mean_ap(*images))
+    assert (result.difference, result.error) == pytest.approx((0, 0), abs=1e-12)
+    trainer = make_trainer(tmp_path, callback, max_epochs=2)
+    trainer.fit(Replay(), train_loader(), loader(*images), ckpt_path=path)
+    assert callback.best_record == read_record(path)
 
 
 def test_a_newer_metric_state_is_refused(monkeypatch):

@@ -84,7 +84,9 @@ class MetricInput:
         ids = None if None in first.ids else first.ids
         iou_types = [kind for one in every for kind in read_iou_types(one.metric.iou_type)]
         layout = InputLayout(tuple(dict.fromkeys(iou_types)), _geometry_options(first.metric))
-        return StepOutput(preds, targets, ids or None, subsets=first.subsets), layout
+        return StepOutput(
+            preds, targets, ids or None, subsets=first.subsets if any(first.subsets) else None
+        ), layout
 
     def forget(self) -> None:
         self._updates = {}

@@ -67,8 +67,8 @@ def from_yolo(
     preds = [_detections(rows, kpt_shape) for rows in tables]
     image, order = table[:, 0].sort(stable=True)
     sizes = (image == torch.arange(len(preds), device=image.device)[:, None]).sum(1)
-    points = [one[..., :2].flatten(1) for one in _keypoints(table, kpt_shape).values()]
-    shares = torch.cat([table[:, 2:6], *points], 1)
+    places = [one[..., :2].flatten(1) for one in _keypoints(table, kpt_shape).values()]
+    shares = torch.cat([table[:, 2:6], *places], 1)
     *counts, is_scaled = torch.cat([sizes, (shares > 2).any()[None]]).tolist()
     if sum(counts) != len(table):
         raise ValueError(
