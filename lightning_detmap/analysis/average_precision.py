@@ -9,11 +9,13 @@ from torch import Tensor
 
 from lightning_detmap.analysis.curves import Curves, TracedMatches
 from lightning_detmap.analysis.ranking import RankedDetections
-from lightning_detmap.ops.devices import constant
+from lightning_detmap.ops.devices import at_once, constant
 from lightning_detmap.ops.fixed_point import from_fixed, to_fixed
 from lightning_detmap.ops.indexing import lookup, offsets, owners, positions, take
 from lightning_detmap.ops.threads import in_parallel, thread_count
 from lightning_detmap.rules.protocols import EvalProtocol
+
+_PLACES_AT_ONCE = 1 << 19
 
 
 def class_quantities(
@@ -30,10 +32,12 @@ def class_quantities(
             by_range.append(_recall_within_caps(traced, ranking.turn, rules)[..., :classes])
         return by_range
 
-    # The range of all areas is about as much work as the others together.
     work, device = ranking.order.shape[0], ranking.order.device
-    is_shared = ranges > 1 and thread_count(device, work) > 1
-    shares = [range(1), range(1, ranges)] if is_shared else [range(ranges)]
+    shares = [range(ranges)]
+    if work > at_once(device, _PLACES_AT_ONCE):  # apart, they need less memory
+        shares = [range(i, i + 1) for i in range(ranges)]
+    elif ranges > 1 and thread_count(device, work) > 1:
+        shares = [range(1), range(1, ranges)]  # which are about equal work
     parts = in_parallel(within, shares, device, work)
     tables = [part[i] for i in range(3) for part in parts if i < len(part)]
     split = np.split(torch.cat(tables).cpu().numpy(), [ranges, 2 * ranges])

@@ -45,17 +45,18 @@ def _packed_for_cpu(keys: Sequence[Tensor]) -> Iterator[Tensor]:
         while spans and sum(bits for *_, bits in [spans[-1], *fitting]) <= room:
             fitting.insert(0, spans.pop())
         (key, low, _), *rest = fitting
-        packed = key.long() - low
+        packed = key.to(torch.int64, copy=True).sub_(low)
         for key, low, bits in rest:
             packed.bitwise_left_shift_(bits).add_(key).sub_(low)
         yield packed
 
 
 def _stable_order(packed: Tensor) -> Tensor:
+    """On the CPU it overwrites `packed`."""
     if not packed.is_cpu:
         return packed.sort(stable=True).indices
     # Sorting the row number along within the key is several times as fast as an argsort.
     rows = 1 << packed.shape[0].bit_length()
-    packed = positions(packed).add_(packed, alpha=rows)
+    packed.mul_(rows).add_(positions(packed))
     packed.numpy().sort()
     return packed.bitwise_and_(rows - 1)

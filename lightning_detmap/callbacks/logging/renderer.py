@@ -22,7 +22,7 @@ from lightning_detmap.callbacks.failures import optional_work
 from lightning_detmap.figures.encoding import EncodedFigure
 
 _BACKLOG = 20  # figures. With epochs faster than the drawing, training waits.
-_PROCESSES = 2  # so that the wait for the last figures halves
+_PROCESSES = 2  # the second draws only while training waits, to leave it the other cores
 _POLL_SECONDS = 0.005
 
 
@@ -40,7 +40,7 @@ class FigureRenderer:
     def __init__(self) -> None:
         self._jobs: deque[_Job] = deque()
         self._numbers = itertools.count()
-        self._processes: dict[str, Any] = {}  # each is offered every job
+        self._processes: dict[str, Any] = {}
         self._folder: Path | None = None
 
     def __reduce__(self) -> tuple:
@@ -57,8 +57,6 @@ class FigureRenderer:
                 bufsize=0,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
             )
-            for job in self._jobs:
-                _offer(job, self._processes[name])
 
     def submit(self, name: str, draw: Callable[[], Any], deliver: Callable) -> None:
         """`draw` must pickle and return a figure. `deliver` gets it in a later `collect`."""
@@ -69,15 +67,18 @@ class FigureRenderer:
             job = _Job(name, self._folder / str(next(self._numbers)), deliver)
             job.request.write_bytes(pickle.dumps(draw))
             self._jobs.append(job)
-            for process in self._processes.values():
-                _offer(job, process)
+            _offer(job, next(iter(self._processes.values())))
 
     def collect(self, wait_down_to: int = _BACKLOG) -> None:
         """Deliver the figures that are ready, and wait until no more than so many are left."""
+        asked: set[str] = set()
         while self._jobs:
             if self._is_lost(self._jobs[0]) or self._jobs[0].answer.exists():
                 self._deliver(self._jobs.popleft())
             elif len(self._jobs) > wait_down_to:
+                for name, job in itertools.product(self._processes.keys() - asked, self._jobs):
+                    _offer(job, self._processes[name])
+                asked.update(self._processes)
                 time.sleep(_POLL_SECONDS)
             else:
                 break
