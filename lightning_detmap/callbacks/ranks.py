@@ -1,22 +1,23 @@
 """Small values and failures that every rank must learn of. Every rank calls these together."""
 
+import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from pytorch_lightning import Trainer
+
+from lightning_detmap.state.exchange import gather_bytes
 
 T = TypeVar("T")
 
 
 def share(trainer: Trainer, value: T) -> list[T]:
     """Each rank's value."""
-    values: list[Any] = [value] * trainer.world_size
-    if trainer.world_size > 1:
-        with torch.inference_mode(False):  # gloo's own thread may not touch inference tensors
-            dist.all_gather_object(values, value)
-    return values
+    if trainer.world_size == 1:
+        return [value]
+    data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+    return [pickle.loads(part.cpu().numpy().tobytes()) for part in gather_bytes(data)]
 
 
 def together(trainer: Trainer, work: Callable[[], T]) -> list[T]:

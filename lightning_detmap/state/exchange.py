@@ -1,5 +1,6 @@
 """Brings every rank's match records to every rank, in two collectives."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,8 @@ from lightning_detmap.ops.threads import engine_mode
 from lightning_detmap.rules.settings import Settings
 from lightning_detmap.state.records import MatchRecords, join_records
 from lightning_detmap.state.schema import pack_records, unpack_records
+
+_latest_work: deque[Any] = deque(maxlen=2)
 
 
 def gather_records(
@@ -40,13 +43,22 @@ def gather_bytes(data: Tensor, group: Any = None) -> list[Tensor]:
     with torch.inference_mode(False):
         size = torch.tensor([data.shape[0]], device=device)
         all_sizes = [torch.empty_like(size) for _ in range(ranks)]
-        dist.all_gather(all_sizes, size, group=group)
+        _all_gather(all_sizes, size, group)
         sizes = torch.cat(all_sizes).tolist()
         padded = torch.zeros(max(sizes), dtype=torch.uint8, device=device)
         padded[: data.shape[0]] = data
         gathered = [torch.empty_like(padded) for _ in range(ranks)]
-        dist.all_gather(gathered, padded, group=group)
+        _all_gather(gathered, padded, group)
     return [part[:length] for part, length in zip(gathered, sizes, strict=True)]
+
+
+def _all_gather(parts: list[Tensor], own: Tensor, group: Any) -> None:
+    work: Any = dist.all_gather(parts, own, group=group, async_op=True)
+    work.wait()
+    # Or gloo's thread frees the tensors a moment later, for which it takes Python's locks. A loader
+    # worker that is forked in that moment could wait for them for ever.
+    if own.is_cpu:
+        _latest_work.append(work)
 
 
 def _transport_device(home: torch.device, group: Any) -> torch.device:
