@@ -80,11 +80,14 @@ def join_objects(
         return torch.cat([zeros[:0], *filled])
 
     columns: dict[str, Any] = {}
+    given = [part.columns for part in parts]
+    keys = set[str]().union(*given)
     for field in fields:
-        pieces: list[Any] = [part.columns.get(field.key) for part in parts]
         if field.in_parts:
-            columns[field.key] = field.compact(list(chain.from_iterable(pieces)))
-        elif not field.optional or any(piece is not None for piece in pieces):
-            columns[field.key] = column(pieces, field.fixed_row_shape)
-    counts = list(chain.from_iterable(part.counts for part in parts))
+            columns[field.key] = field.compact(list(chain.from_iterable(map(field.get, given))))
+        elif not field.optional or field.key in keys:
+            columns[field.key] = column(
+                [one.get(field.key) for one in given], field.fixed_row_shape
+            )
+    counts = list(chain.from_iterable([part.counts for part in parts]))
     return Objects(counts, column([part.labels for part in parts], ()).long(), columns)

@@ -4,16 +4,16 @@ from functools import partial
 
 import torch
 
-from lightning_detmap.inputs.batch import Batch, join_batches
+from lightning_detmap.inputs.batch import Batch
 from lightning_detmap.matching.batches import match_batches
 from lightning_detmap.ops.devices import working_device
-from lightning_detmap.ops.threads import engine_mode, in_parallel, thread_count
+from lightning_detmap.ops.threads import engine_mode, in_parallel
 from lightning_detmap.rules.settings import Settings
 from lightning_detmap.state.records import MatchRecords, join_records
+from lightning_detmap.state.waiting import WaitingBatches
 
 # Matching is hundreds of small operations and some waits for the device, so it runs rarely.
-MATCH_AT_COST = 1 << 19  # twice that off the CPU
-_COMPACT_AT_BYTES = 56 << 20
+MATCH_AT_COST = 1 << 20
 _CPU = torch.device("cpu")
 
 
@@ -22,23 +22,15 @@ class MatchBuffer:
         self.settings = settings
         self.keep_on_cpu = keep_on_cpu
         self._matched: list[MatchRecords] = []
-        self._waiting: list[Batch] = []
-        self._cost = self._spare_bytes = 0
+        self._waiting = WaitingBatches(settings.fields)
 
     def add_batch(self, batch: Batch, settings: Settings) -> None:
         """`settings` may read it in another way than the earlier ones, for the same records."""
         if settings is not self.settings:
             self._match_waiting()
-            self.settings = settings
-        self._waiting.append(batch)
-        self._cost += batch.cost
-        self._spare_bytes += batch.spare_bytes
-        if self._spare_bytes >= _COMPACT_AT_BYTES:
-            joined = join_batches(self._waiting, settings.fields, self._waiting_device())
-            self._waiting, self._cost, self._spare_bytes = [joined], joined.cost, 0
-        if self._cost >= MATCH_AT_COST and (
-            batch.device == _CPU or self._cost >= 2 * MATCH_AT_COST
-        ):
+            self.settings, self._waiting = settings, WaitingBatches(settings.fields)
+        self._waiting.add(batch)
+        if self._waiting.cost >= MATCH_AT_COST:
             self._match_waiting()
 
     def add_records(self, records: MatchRecords) -> None:
@@ -57,17 +49,11 @@ class MatchBuffer:
 
     def _match_waiting(self) -> None:
         if self._waiting:
-            device = self._waiting_device()
-            size = -(-len(self._waiting) // thread_count(device, self._cost))
-            shares = [self._waiting[i : i + size] for i in range(0, len(self._waiting), size)]
+            shares, device = self._waiting.shares()
             match = partial(match_batches, settings=self.settings, device=device)
-            for records in in_parallel(match, shares, device, self._cost):
+            for records in in_parallel(match, shares, device, self._waiting.cost):
                 self._keep(records)
-            self._waiting, self._cost, self._spare_bytes = [], 0, 0
-
-    def _waiting_device(self) -> torch.device:
-        """An image without detections often comes as empty CPU tensors, so go by the fullest."""
-        return max(self._waiting, key=lambda batch: sum(batch.detections.counts)).device
+            self._waiting = WaitingBatches(self.settings.fields)
 
     def _keep(self, records: MatchRecords) -> None:
         self._matched.append(join_records([records], _CPU) if self.keep_on_cpu else records)
