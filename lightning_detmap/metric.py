@@ -198,7 +198,7 @@ class MeanAP(Metric):
         batch = self._evaluator.add(preds, target, sample_ids, subsets)
         self._count_update()
         if self.warn_on_many_detections and "cap" not in self._warned:
-            self._warn_of_many_detections(max(batch.detections.counts, default=0))
+            self._warn_of_many_detections(batch.detections.counts)
 
     @torch.jit.unused
     @override
@@ -306,15 +306,15 @@ class MeanAP(Metric):
             rank_zero_warn(bad_detections_warning(bad))
         return by_type
 
-    def _warn_of_many_detections(self, most: int) -> None:
-        caps = [rules.cap for rules in self.settings.rules.values() if rules.cap]
-        if caps and not self.settings.protocol.uncap_dense and most > min(caps):
+    def _warn_of_many_detections(self, counts: list[int]) -> None:
+        settings = self._evaluator.settings
+        if counts and max(counts) > settings.lowest_cap:
             self._warned.add("cap")
             rank_zero_warn(
-                f"Encountered more than {min(caps)} detections in a single image. Only the best "
-                f"{min(caps)} of each {self.settings.protocol.cap_scope} count: raise "
-                "`max_detection_thresholds` if that is too few, or "
-                "set `warn_on_many_detections=False`."
+                f"Encountered more than {settings.lowest_cap} detections in a single image. Only "
+                f"the best {settings.lowest_cap} of each {settings.protocol.cap_scope} count: "
+                "raise `max_detection_thresholds` if that is too few, or set "
+                "`warn_on_many_detections=False`."
             )
 
     # Ranks

@@ -82,33 +82,36 @@ def _read_fast(images: Annotations, fields: Sequence[Field]) -> Objects | None:
     """None unless one `cat` per field gives the columns exactly."""
     try:
         parts = [*map(LABELS.get, images)]
-        counts, labels, keys = [*map(_numel, parts)], _cat(parts), _NO_KEYS.union(*images)
+        labels, keys = _cat(parts), _NO_KEYS.union(*images)
         if labels.dtype not in _INTEGERS:
             labels = _widened(labels, parts, LABELS)
-        columns, tidy = {}, labels.ndim == 1
+        [total], counts, columns = labels.shape, [*map(_numel, parts)], {}
         for field in fields:
-            key = field.key
-            if (field.optional and key not in keys) or field.in_parts:
+            if (field.optional and field.key not in keys) or field.in_parts:
                 continue
             parts = [*map(field.get, images)]
-            column, sizes = _cat(parts), [*map(_numel, parts)]
+            column = _cat(parts)
+            shape = column.shape
+            if shape[0] != total or (len(parts) > 1 and not _have_counts(parts, counts, shape)):
+                return None
+            if field.mend and {*map(type, parts)} != _PLAIN:
+                return None
             if column.dtype not in _WIDE_FLOATS or column.requires_grad:
                 column = _widened(column, parts, field)
-            if column.ndim == 1 and not field.row_shape:
-                columns[key], tidy = column, tidy and sizes == counts
-                continue
-            row_shape = column.shape[1:]
-            size = row_shape.numel()
-            tidy &= sizes == [size * n for n in counts]
-            if field.mend:
-                tidy &= {*map(type, parts)} == _PLAIN
-            if tidy and row_shape != field.row_shape:
+            if shape != (total, *field.row_shape):
                 column = field.mend(None, column) if field.mend else column
-                tidy = field.fits(column.shape[1:]) and len(column) == len(labels)
-            columns[key] = column
+                if len(column) != total or not field.fits(column.shape[1:]):
+                    return None
+            columns[field.key] = column
     except (LookupError, TypeError, ValueError, RuntimeError):
         return None
-    return Objects(counts, labels, columns) if tidy else None
+    return Objects(counts, labels, columns)
+
+
+def _have_counts(parts: list[Tensor], counts: list[int], joined: torch.Size) -> bool:
+    """Asking for each one's `numel` takes a fifth of the time of its `len`."""
+    row = joined.numel() // max(joined[0], 1)
+    return [*map(_numel, parts)] == (counts if row == 1 else [row * count for count in counts])
 
 
 def _widened(column: Tensor, parts: list[Tensor], field: Field) -> Tensor:

@@ -9,7 +9,7 @@ from lightning_detmap.geometry import geometry_for
 from lightning_detmap.geometry.base import Geometry, GeometryOptions
 from lightning_detmap.inputs.fields import Field, Side, field_table
 from lightning_detmap.rules.arguments import check_choice, check_flag
-from lightning_detmap.rules.protocols import EvalProtocol
+from lightning_detmap.rules.protocols import NO_CAP, EvalProtocol
 
 Average = Literal["macro", "micro"]
 
@@ -76,6 +76,12 @@ class Settings:
     @cached_property
     def cost_per_object(self) -> int:
         return max(geometry.cost for geometry in self.geometries.values())
+
+    @cached_property
+    def lowest_cap(self) -> int:
+        """Among the IoU types, of the caps that always hold."""
+        caps = [rules.cap or NO_CAP for rules in self.rules.values()]
+        return NO_CAP if self.protocol.uncap_dense else min(caps)
 
     @cached_property
     def free_keys(self) -> set[str]:

@@ -9,7 +9,7 @@ from lightning_detmap.inputs.batch import Batch, join_batches
 from lightning_detmap.inputs.fields import Field, Side
 from lightning_detmap.ops.threads import thread_count
 
-_JOIN_AT_COUNT = 64  # each batch is a dozen Python objects, which slow the allocator and the GC
+_JOIN_AT_COUNT = 32  # each batch is a dozen Python objects, which slow the allocator and the GC
 _JOIN_AT_BYTES = 56 << 20
 _SMALL_COST = 1 << 15
 _SHARE_COST = 1 << 18
