@@ -76,19 +76,16 @@ class BoxGeometry(Geometry[Boxes]):
 
     @override
     def shapes(self, objects: Objects, side: Side) -> Boxes:
-        boxes, box_format, rules = (
-            objects.columns["boxes"],
-            self.options.format_of(side),
-            self.protocol,
-        )
+        rules, box_format = self.protocol, self.options.format_of(side)
+        boxes = objects.columns["boxes"]
         xyxy = boxes if box_format == "xyxy" else to_xyxy(boxes.to(rules.dtype), box_format)
-        left, top, right, bottom = xyxy.T.to(rules.dtype, memory_format=torch.contiguous_format)
-        if rules.xywh_arithmetic and box_format not in CORNER_FORMATS:
-            width, height = (column.to(rules.dtype) for column in boxes.T[2:])
-        else:
-            width, height = right - left, bottom - top
+        edges = xyxy.new_empty(xyxy.T.shape, dtype=rules.dtype).copy_(xyxy.T)
+        low, high = edges[:2], edges[2:]
+        has_sizes = rules.xywh_arithmetic and box_format not in CORNER_FORMATS
+        size = boxes.T[2:].to(rules.dtype) if has_sizes else high - low
         if rules.xywh_arithmetic:
-            right, bottom = left + width, top + height
+            torch.add(low, size, out=high)
+        (left, top, right, bottom), (width, height) = edges.unbind(), size.unbind()
         extra = rules.extra_pixel
         area = (width + extra) * (height + extra) if extra else width * height
         valid = is_finite((area + right).add_(bottom)) & (torch.minimum(width, height) >= 0)

@@ -1,12 +1,13 @@
 """A bit for each IoU threshold in each area range, so that all of them are matched at once."""
 
+import math
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from lightning_detmap.ops.bits import pack_bits
-from lightning_detmap.ops.indexing import take
+from lightning_detmap.ops.indexing import count_reached, take
 from lightning_detmap.rules.protocols import EvalProtocol
 
 
@@ -21,7 +22,8 @@ class ThresholdBits:
         self.thresholds, self.ranges = len(rules.iou_thresholds), len(rules.area_bounds)
         self.cells = -(-self.thresholds // 16)  # per range
         capped = [min(threshold, rules.highest_threshold) for threshold in rules.iou_thresholds]
-        self._rising, order = torch.tensor(capped, dtype=rules.dtype, device=device).sort()
+        rising, order = torch.tensor(capped, dtype=rules.dtype, device=device).sort()
+        self._least_passing = _just_above(rising) if rules.strict else rising
         levels = torch.arange(self.thresholds + 1, device=device)
         self._passed = self._pack(order.argsort() < levels[:, None, None]).T.contiguous()
         self._of_range = self._pack(torch.eye(self.ranges, device=device).bool()[..., None])
@@ -37,14 +39,13 @@ class ThresholdBits:
 
     def passed(self, similarity: Tensor) -> list[Tensor]:
         """Per word (n,): the bits whose threshold each similarity passes."""
-        level = torch.bucketize(similarity, self._rising, right=not self.rules.strict)
+        level = count_reached(similarity, self._least_passing)
         return [take(word, level) for word in self._passed]
 
     def of_ranges(self, ranges: Tensor) -> Tensor:
         """(words, n): the bits of the ranges that `area_ranges` gave."""
-        ranges = ranges.long()
-        bits = [row[:, None] * (ranges >> i & 1) for i, row in enumerate(self._of_range)]
-        return sum(bits[1:], bits[0])
+        inside = self.are_inside(ranges, range(self.ranges))
+        return (self._of_range[:, :, None] * inside[:, None]).sum(0)
 
     def are_inside(self, ranges: Tensor, wanted: range) -> Tensor:
         """(wanted, n) 0 or 1, from the (n,) that `area_ranges` gave."""
@@ -79,14 +80,24 @@ def threshold_bits(rules: EvalProtocol, device: torch.device) -> ThresholdBits:
 
 def area_ranges(area: Tensor, rules: EvalProtocol) -> Tensor:
     """(n,) with bit i set where the area is within range i, both ends included."""
-    bounds = rules.area_bounds
-    bits = torch.zeros_like(area, dtype=torch.uint8 if len(bounds) <= 8 else torch.int64)
-    for i, (low, high) in enumerate(bounds):
-        inside = (area > high).logical_not_()  # NaN is within the range of all areas
-        if low > 0:
-            inside &= area >= low
-        bits.add_(inside.view(torch.uint8), alpha=1 << i)
-    return bits
+    edges, bits = _area_table(tuple(rules.area_bounds), area.dtype, area.device)
+    return take(bits, count_reached(area, edges))
+
+
+@lru_cache(maxsize=32)
+def _area_table(
+    bounds: tuple[tuple[float, float], ...], dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """The areas at which a range begins or is left, and the bits before and from each."""
+    low, high = torch.tensor(bounds, dtype=dtype, device="cpu").T
+    low, end = low.where(low > 0, -math.inf), _just_above(high)
+    starts = torch.cat([low.new_tensor([-math.inf]), low, end[end.isfinite()]]).unique()[:, None]
+    bits = pack_bits((low <= starts) & (starts < end))[:, 0]
+    return starts[1:, 0].to(device), (bits.byte() if len(bounds) <= 8 else bits).to(device)
+
+
+def _just_above(values: Tensor) -> Tensor:
+    return values.nextafter(torch.full_like(values, math.inf))
 
 
 def in_all_areas(ranges: Tensor) -> Tensor:

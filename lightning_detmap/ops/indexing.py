@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _BLOCK = 1024
+_FEW_EDGES = 32
 
 
 def nonzero(flags: Tensor) -> Tensor:
@@ -33,6 +34,14 @@ def is_finite(values: Tensor) -> Tensor:
     return torch.from_numpy(np.isfinite(values.numpy())) if values.is_cpu else values.abs() < np.inf
 
 
+def count_reached(values: Tensor, edges: Tensor) -> Tensor:
+    """How many of the rising `edges` each value reaches. NaN reaches none."""
+    if values.is_cpu and edges.shape[0] <= _FEW_EDGES:  # a binary search mispredicts its branches
+        reached = values.numpy() >= edges.numpy()[:, None]
+        return torch.from_numpy(reached.view(np.uint8).sum(0, np.uint8).astype(np.int32))
+    return torch.bucketize(values.nan_to_num(-np.inf, np.inf, -np.inf), edges, right=True)
+
+
 def take(column: Tensor, index: Tensor) -> Tensor:
     """`column[index]` for a 1-D index."""
     if column.ndim > 1 and column.is_cpu:
@@ -51,10 +60,9 @@ def positions(column: Tensor) -> Tensor:
 
 def offsets(counts: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
     """(n,) -> (n + 1,): the sum before each element, then the total."""
-    sums = counts.new_empty(counts.shape[0] + 1, dtype=dtype)
-    sums[:1].zero_()
-    sums[1:] = counts
-    return sums.cumsum_(0)
+    sums = counts.new_zeros(counts.shape[0] + 1, dtype=dtype)
+    torch.cumsum(counts, 0, dtype=dtype, out=sums[1:])
+    return sums
 
 
 def owners(counts: Tensor, total: int | None = None) -> Tensor:
@@ -66,7 +74,9 @@ def owners(counts: Tensor, total: int | None = None) -> Tensor:
 
 def sum_by(index: Tensor, size: int, values: Tensor | None = None) -> Tensor:
     """(size,): the sum of the integer `values` at each index, or else how often it occurs."""
-    if values is None:  # `bincount` would wait twice
+    if values is None and index.is_cpu:  # elsewhere, it would wait twice
+        return index.bincount(minlength=size)
+    if values is None:
         values = index.new_ones(1, dtype=torch.int64).expand(index.shape)
     return values.new_zeros(size).scatter_add_(0, index.long(), values)
 
@@ -116,14 +126,12 @@ def starts_run(values: Tensor) -> Tensor:
 
 def position_in_run(values: Tensor) -> Tensor:
     """[7, 7, 3, 3, 3] -> [0, 1, 0, 1, 2]"""
-    starts, index = starts_run(values), positions(values)
-    run = starts.cumsum(0)
-    return index.sub_(take(sum_by(run, len(index) + 1, index * starts), run))
+    return positions(values).sub_(running_argmax(starts_run(values).view(torch.uint8)))
 
 
 def extremes(*columns: Tensor) -> list[tuple[int, int]]:
     """Each one's lowest and highest, in one read. An empty one gives zeros."""
-    ends = [end.long() for column in columns if column.numel() for end in column.aminmax()]
+    ends = [end for column in columns if column.numel() for end in column.aminmax()]
     values = iter(torch.stack(ends).tolist() if ends else ())
     return [(next(values), next(values)) if column.numel() else (0, 0) for column in columns]
 
