@@ -6,7 +6,7 @@ Most of a mask is background, so the work is done on its 64-bit words that are n
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -116,8 +116,8 @@ class MaskGeometry(Geometry[Masks]):
     @override
     def shapes(self, objects: Objects, side: Side) -> Masks:
         parts, device = _without_zeros(objects.columns["masks"]), objects.labels.device
-        lengths = [length for part in parts for count, length in part.sizes for _ in range(count)]
-        start = offsets(integers(lengths, device))
+        lengths = chain.from_iterable([length] * n for part in parts for n, length in part.sizes)
+        start = offsets(integers([*lengths], device))
         words = torch.cat([start[:0], *(part.words.to(device) for part in parts)])
         address, kept, total = torch.empty_like(words), 0, 0
         for part in parts:

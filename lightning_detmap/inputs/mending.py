@@ -95,6 +95,8 @@ class FieldReader:
 
 def _reshaped(value: Tensor, count: int, field: Field) -> Tensor | None:
     """Axes of length 1 may be lacking or extra, as in (n, 1) scores or (n, 1, H, W) masks."""
+    if value.shape[:1] == (count,) and field.fits(value.shape[1:]):
+        return value
     fixed = [*takewhile(lambda length: isinstance(length, int), (count, *field.row_shape))]
     split = value.ndim - (1 + len(field.row_shape) - len(fixed))
     if split < 0 or [n for n in value.shape[:split] if n != 1] != [n for n in fixed if n != 1]:
