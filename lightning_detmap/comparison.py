@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lightning_detmap.analysis.influence import standard_error
-from lightning_detmap.report import Report, plain_number
+from lightning_detmap.report import Report, mean_fitness, mean_influence, plain_number
 
 _Z_95 = 1.959964
 _RULE = (
@@ -116,13 +116,12 @@ def compare_records(a: Mapping[str, Any], b: Mapping[str, Any]) -> Comparison:
 def scored_record(reports: Mapping[str, Report]) -> dict[str, Any]:
     """The part of a checkpoint record that these reports, by IoU type, alone decide."""
     first = next(iter(reports.values()))
-    influence = np.mean([report.influence for report in reports.values()], axis=0)
+    influence = mean_influence(reports.values())
     rule = first.scoring_rule(list(reports))
     # Whether the cap may be lifted makes no difference unless it is.
     in_effect = rule | {"uncap_dense": any(report.uncapped for report in reports.values())}
-    fitness = sum(report.fitness for report in reports.values()) / len(reports)
     return rule | {
-        "scores": {"fitness": plain_number(fitness)},
+        "scores": {"fitness": plain_number(mean_fitness(reports.values()))},
         "reports": {iou_type: report.summary() for iou_type, report in reports.items()},
         "comparison": {
             "rule": {key: value for key, value in in_effect.items() if key not in _RULE},

@@ -1,7 +1,7 @@
 """`Report`: every analysis of one evaluation, as float64 arrays with NaN for undefined."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import is_dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -267,6 +267,16 @@ class Report:
         cpu = torch.device("cpu")
         with engine_mode(cpu):
             return replace(self._matches, records=join_records([self._matches.records], cpu))
+
+
+def mean_fitness(reports: Collection[Report]) -> float:
+    """What ranks a model that has several IoU types."""
+    return sum(report.fitness for report in reports) / len(reports)
+
+
+def mean_influence(reports: Collection[Report]) -> np.ndarray:
+    """(images,) each one's influence on the `mean_fitness`."""
+    return np.mean([report.influence for report in reports], axis=0)
 
 
 def bad_detections_warning(count: int) -> str:

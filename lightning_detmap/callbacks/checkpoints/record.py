@@ -46,7 +46,7 @@ def make_record(trainer: Trainer, loader: LoaderEvaluation) -> Record:
         "global_step": trainer.global_step,
         "loader": loader.keys.group,
         **scored_record(loader.reports),
-        "scores": {name: plain_number(value) for name, value in loader.scores().items()},
+        "scores": {name: plain_number(value) for name, value in loader.scores.items()},
     }
 
 

@@ -117,7 +117,7 @@ class SavingSearch(BestSearch):
         index = self.deciding_loader
         if self._own_keys and index < len(epoch.loaders) and self._key in epoch.loaders[index].keys:
             # Not from the logged metrics, where the user's code may have put another value.
-            score = epoch.loaders[index].logged_scores().get(self._key, math.nan)
+            score = epoch.loaders[index].logged_scores.get(self._key, math.nan)
         else:
             logged = trainer.callback_metrics.get(self._key)
             given = epoch.loop.from_leading_rank(None if logged is None else float(logged))

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from lightning_detmap.analysis.influence import standard_error
 from lightning_detmap.callbacks.failures import optional_work
@@ -20,7 +19,7 @@ from lightning_detmap.callbacks.logging.predictions import PREDICTIONS, encoded_
 from lightning_detmap.evaluator import Evaluator
 from lightning_detmap.inputs.containers import per_image
 from lightning_detmap.inputs.sample_ids import SampleId
-from lightning_detmap.report import Report
+from lightning_detmap.report import Report, mean_fitness, mean_influence
 from lightning_detmap.state.exchange import gather_records
 from lightning_detmap.state.records import MatchRecords
 
@@ -134,18 +133,20 @@ class LoaderEvaluation:
 
     @property
     def fitness(self) -> float:
-        return sum(report.fitness for report in self.reports.values()) / len(self.reports)
+        return mean_fitness(self.reports.values())
 
+    @cached_property
     def scores(self) -> dict[str, float]:
         """By name, without the group. NaN for undefined."""
         prefix = self.keys.settings.type_prefix
-        influence = np.mean([report.influence for report in self.reports.values()], axis=0)
-        return {"fitness": self.fitness, "fitness_error": standard_error(influence)} | {
+        error = standard_error(mean_influence(self.reports.values()))
+        return {"fitness": self.fitness, "fitness_error": error} | {
             prefix(iou_type) + name: value
             for iou_type, report in self.reports.items()
             for name, value in report.scores.items()
         }
 
+    @cached_property
     def grouped_scores(self) -> dict[str, tuple[int, float]]:
         """Those of each class, error type and subset that are defined, by logged key.
 
@@ -158,18 +159,19 @@ class LoaderEvaluation:
             gains = report.errors.gains.items() if report.errors else ()
             rows += [(self.keys.by_class(kind, "errors"), name, 0, gain) for name, gain in gains]
         for number, name in enumerate(self._first_report.subsets):
-            fitnesses = [report.subsets[name].fitness for report in self.reports.values()]
-            rows.append((self.keys.by_subset, name, number, sum(fitnesses) / len(fitnesses)))
+            fitness = mean_fitness([report.subsets[name] for report in self.reports.values()])
+            rows.append((self.keys.by_subset, name, number, fitness))
         return {
             f"{group}/{name}": (number, float(value))
             for group, name, number, value in rows
             if not math.isnan(value)
         }
 
+    @cached_property
     def logged_scores(self) -> dict[str, float]:
         """The scalars and the grouped scores, by logged key."""
-        scalars = {f"{self.keys.group}/{name}": value for name, value in self.scores().items()}
-        return scalars | {key: value for key, (_, value) in self.grouped_scores().items()}
+        scalars = {f"{self.keys.group}/{name}": value for name, value in self.scores.items()}
+        return scalars | {key: value for key, (_, value) in self.grouped_scores.items()}
 
     def worst_ids(self) -> list[SampleId]:
         """Of the worst images. Empty if they could not be recognised when they come again."""

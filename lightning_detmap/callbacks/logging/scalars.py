@@ -20,9 +20,7 @@ class ScalarLog:
 
     def publish(self, trainer: Trainer, epoch: EvaluationEpoch) -> None:
         """Every rank calls this, before `EarlyStopping` and its like look."""
-        scores = {
-            key: one for loader in epoch.loaders for key, one in loader.logged_scores().items()
-        }
+        scores = {key: one for loader in epoch.loaders for key, one in loader.logged_scores.items()}
         self._note_users_keys(trainer, scores.keys() | self._published.keys())
         defined = {
             key: value
@@ -43,11 +41,11 @@ class ScalarLog:
         """After the module's own hooks: send the loggers what did not go through `log`."""
         self._note_users_keys(trainer, self._published.keys())
         for loader in epoch.loaders if trainer.is_global_zero else ():
-            grouped = loader.grouped_scores()
+            grouped = loader.grouped_scores
             ours = {key: one for key, one in grouped.items() if key not in self.users_keys}
             loggers.log_grouped_scores(trainer, ours, step)
             if epoch.loop.is_idle:
-                scalars = loader.logged_scores().keys() & self._published.keys() - grouped.keys()
+                scalars = loader.logged_scores.keys() & self._published.keys() - grouped.keys()
                 for logger in trainer.loggers:
                     logger.log_metrics({key: self._published[key] for key in scalars}, step)
 
