@@ -13,6 +13,7 @@ from lightning_detmap.analysis.ranking import RankedDetections
 from lightning_detmap.matching.threshold_bits import in_all_areas
 from lightning_detmap.ops.fixed_point import to_fixed
 from lightning_detmap.ops.indexing import (
+    count_reached,
     lookup,
     nonzero,
     offsets,
@@ -52,6 +53,10 @@ class ConfidenceSweep:
         """(n,) each one's index among the classes."""
         return owners(self.starts.diff(), self.rows.shape[0])
 
+    @cached_property
+    def _true_before(self) -> Tensor:
+        return offsets(self.is_true, torch.int32)
+
     def counts(self, thresholds: Tensor) -> tuple[Tensor, Tensor]:
         """(classes, thresholds): detections that reach it, and the true positives among them."""
         kept = self._kept(thresholds)
@@ -87,10 +92,10 @@ class ConfidenceSweep:
         if not self.is_true.any():
             return math.nan
         f1 = to_fixed(self._running_f1(), self.targets.shape[0].bit_length())
-        gain = f1 - f1.roll(1) * ~starts_run(self.class_at)
+        gain = f1.sub_(f1.roll(1).masked_fill_(starts_run(self.class_at), 0))
         order = sort_order(*falling_keys(self.confidences))
         confidences = take(self.confidences, order)
-        total = take(gain, order).cumsum_(0) * starts_run(confidences).roll(-1)
+        total = take(gain, order).cumsum_(0).mul_(starts_run(confidences).roll(-1))
         return float(confidences[total.argmax()])
 
     def pooled_curve(self, places: slice = slice(None)) -> tuple[Tensor, Tensor, Tensor]:
@@ -104,37 +109,33 @@ class ConfidenceSweep:
     def best_class_thresholds(self) -> tuple[Tensor, Tensor]:
         """(classes,): the highest confidence at which each class's F1 peaks, and that F1."""
         classes = self.class_at
-        f1 = self._running_f1() * (starts_run(self.confidences) | starts_run(classes)).roll(-1)
+        f1 = self._running_f1().mul_((starts_run(self.confidences) | starts_run(classes)).roll(-1))
         best = f1.new_zeros(self.targets.shape).scatter_reduce_(0, classes, f1, "amax")
         peaks = nonzero((f1 == take(best, classes)) & (f1 > 0))
         thresholds = torch.full_like(best, -torch.inf)
-        thresholds.scatter_reduce_(
-            0, take(classes, peaks), take(self.confidences, peaks).double(), "amax"
-        )
-        return thresholds.masked_fill_(best == 0, torch.nan), best.where(
-            self.targets > 0, torch.nan
-        )
+        at_peaks = take(self.confidences, peaks).double()
+        thresholds.scatter_reduce_(0, take(classes, peaks), at_peaks, "amax")
+        thresholds.masked_fill_(best == 0, torch.nan)
+        return thresholds, best.where(self.targets > 0, torch.nan)
 
     def _running_f1(self) -> Tensor:
-        classes, true_before = self.class_at, offsets(self.is_true)
-        true = true_before[1:] - take(take(true_before, self.starts), classes)
-        return (
-            2
-            * true.double()
-            / take(self.targets + 1 - self.starts[:-1], classes).add_(positions(true))
-        )
+        """(n,) the F1 of each one's class, if it is the last that is kept."""
+        classes, first = self.class_at, self.starts[:-1]
+        true = self._true_before[1:] - take(take(self._true_before, first), classes)
+        kept_and_targets = take(self.targets + 1 - first, classes).add_(positions(true))
+        return true.double().mul_(2).div_(kept_and_targets)
 
     def _kept(self, thresholds: Tensor) -> Tensor:
         """`thresholds` rise."""
         levels = thresholds.shape[0] + 1
-        level = torch.bucketize(self.confidences.to(thresholds.dtype), thresholds, right=True)
-        cells = level.add_(self.class_at, alpha=levels)
+        level = count_reached(self.confidences.to(thresholds.dtype), thresholds)
+        cells = level.add(self.class_at, alpha=levels)
         below = sum_by(cells, self.targets.shape[0] * levels).view(-1, levels)
         return self.starts.diff()[:, None] - below.cumsum(1)[:, :-1]
 
     def _true_among(self, kept: Tensor) -> Tensor:
-        true_before, first = offsets(self.is_true), self.starts[:-1, None]
-        return lookup(true_before, first + kept) - lookup(true_before, first)
+        first = self.starts[:-1, None]
+        return (lookup(self._true_before, first + kept) - lookup(self._true_before, first)).long()
 
     def _precision_and_recall(self, kept: Tensor) -> tuple[Tensor, Tensor]:
         true = self._true_among(kept).double()

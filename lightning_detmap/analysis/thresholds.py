@@ -75,7 +75,7 @@ def _point(confidence: float, rates: Rates, sweep: ConfidenceSweep) -> Operating
     per_class = to_numpy(torch.stack(rates)[..., 0])
     precision, recall, f1 = map(defined_mean, per_class)
     is_kept = sweep.confidences >= confidence
-    counts = is_kept.sum(), (is_kept & sweep.is_true).sum(), sweep.targets.sum()
+    counts = is_kept.count_nonzero(), (is_kept & sweep.is_true).count_nonzero(), sweep.targets.sum()
     kept, true, targets = torch.stack(counts).tolist()
     pooled = (true / total if total else math.nan for total in (kept, targets))
     return OperatingPoint(confidence, precision, recall, f1, *per_class, *pooled)
