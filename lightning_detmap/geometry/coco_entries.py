@@ -9,20 +9,21 @@ import numpy as np
 
 CocoEntry = Mapping[str, Any]  # an annotation, a result or an image
 FLAGS = ("iscrowd", "ignore")  # of an annotation
+_NUMBERS = {bool, int, float}
 
 
 def number(entry: CocoEntry, key: str) -> float:
-    return numbers([entry[key]], key, 1)[0]
+    value = entry[key]
+    if type(value) not in _NUMBERS or not math.isfinite(value):
+        raise ValueError(f"{key!r} is not a finite number: {value!r:.60}")
+    return float(value)
 
 
 def numbers(values: Any, key: str, count: int | None = None) -> list[float]:
-    is_finite = isinstance(values, list) and all(
-        isinstance(value, int | float) and math.isfinite(value) for value in values
-    )
-    if not is_finite or count not in (None, len(values)):
-        wanted = "a finite number" if count == 1 else f"{count or 'a list of'} finite numbers"
-        raise ValueError(f"{key!r} is not {wanted}: {values[0] if count == 1 else values!r:.60}")
-    return [float(value) for value in values]
+    is_list = isinstance(values, list) and count in (None, len(values))
+    if not (is_list and _NUMBERS.issuperset(map(type, values)) and all(map(math.isfinite, values))):
+        raise ValueError(f"{key!r} is not {count or 'a list of'} finite numbers: {values!r:.60}")
+    return [*map(float, values)]
 
 
 def has_box(entry: CocoEntry) -> bool:

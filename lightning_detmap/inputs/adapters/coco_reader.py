@@ -3,12 +3,13 @@
 import json
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from lightning_detmap.geometry import DEFAULT_IOU_TYPE, geometry_for
@@ -63,73 +64,82 @@ class _Catalogue:
     """The images and categories that an annotations file lists."""
 
     def __init__(self, path: FilePath, dataset: dict[str, Any]) -> None:
-        with _naming(path, "an entry of 'images'"):
+        with _naming(path, lambda: "an entry of 'images'"):
             by_id = {image["id"]: image for image in dataset["images"]}
             if len({isinstance(one, str) for one in by_id}) > 1:
                 raise ValueError("some ids are numbers and some are text")
             self.images = dict(sorted(by_id.items(), key=lambda pair: pair[0]))
-        with _naming(path, "an entry of 'categories'"):
+        with _naming(path, lambda: "an entry of 'categories'"):
             self.labels = {_label(category["id"]) for category in dataset.get("categories") or ()}
 
     def read(
         self, path: FilePath, entries: list[Any], side: Side, geometries: Sequence[Geometry]
     ) -> list[dict[str, Any]]:
-        by_image: dict[Any, list[dict[str, Any]]] = {image_id: [] for image_id in self.images}
-        left_out: Counter[str] = Counter()
         # With boxes and masks both in the file and both asked for, each has its own area.
         has_both = len(geometries) > 1 and all(
             isinstance(one, dict) and has_box(one) for one in entries
         )
         has_result_areas = side == "preds" and not has_both
-        for index, entry in enumerate(entries):
-            with _naming(path, _place(index, entry)):
-                image, label = self.images.get(entry["image_id"]), _label(entry["category_id"])
-                if image is None and (
-                    side == "preds" or self._has_as_other_type(entry["image_id"])
-                ):
-                    raise ValueError(f"image id {entry['image_id']!r} is not among the images")
-                if image is None:
-                    left_out[f"image {entry['image_id']!r}"] += 1
-                elif self.labels and label not in self.labels:
-                    left_out[f"category {label}"] += 1
-                else:
-                    values = {"labels": label} | _plain_values(entry, side)
-                    if has_result_areas:
-                        values[RESULT_AREA.key] = _stated(result_area(entry, image, entries[0]))
-                    for geometry in geometries:
-                        values |= geometry.from_coco(entry, image, side)
-                    by_image[entry["image_id"]].append(values)
+        by_image: dict[Any, list[dict[str, Any]]] = {image_id: [] for image_id in self.images}
+        left_out: Counter[str] = Counter()
+        index = 0
+        with _naming(path, lambda: _place(index, entries[index])):
+            for index, entry in enumerate(entries):  # noqa: B007
+                label = _label(entry["category_id"])
+                if unlisted := self._unlisted(entry["image_id"], label, side):
+                    left_out[unlisted] += 1
+                    continue
+                image, values = self.images[entry["image_id"]], _plain_values(entry, label, side)
+                if has_result_areas:
+                    values[RESULT_AREA.key] = _stated(result_area(entry, image, entries[0]))
+                for geometry in geometries:
+                    values |= geometry.from_coco(entry, image, side)
+                by_image[entry["image_id"]].append(values)
         if left_out:
             warnings.warn(
                 f"{left_out.total()} entries of {path} are left out, as in pycocotools, because "
                 f"these are not listed: {', '.join(list(left_out)[:5])}",
                 stacklevel=3,
             )
-        fields = [field for one in geometries for field in one.fields() if not field.optional]
-        plain = (
-            ["scores", *[RESULT_AREA.key] * has_result_areas]
-            if side == "preds"
-            else [*FLAGS, "area"]
-        )
-        shapes = dict.fromkeys(["labels", *plain], ()) | {f.key: f.fixed_row_shape for f in fields}
-        images = []
-        for image_id, rows in by_image.items():
-            with _naming(path, f"image {image_id!r}"):
-                lists = _label_lists(self.images[image_id]) if side == "target" else {}
-                images.append(_columns(rows, shapes) | lists | {"image_id": _as_field(image_id)})
-        return images
+        shapes = _row_shapes(side, geometries, has_result_areas)
+        return [self._as_dict(path, one, rows, shapes, side) for one, rows in by_image.items()]
+
+    def _unlisted(self, image_id: Any, label: int, side: Side) -> str | None:
+        """What an entry refers to that the annotations file lacks."""
+        if image_id not in self.images:
+            if side == "preds" or self._has_as_other_type(image_id):
+                raise ValueError(f"image id {image_id!r} is not among the images")
+            return f"image {image_id!r}"
+        return f"category {label}" if self.labels and label not in self.labels else None
+
+    def _as_dict(
+        self, path: FilePath, image_id: Any, rows: list[dict], shapes: dict[str, Any], side: Side
+    ) -> dict[str, Any]:
+        with _naming(path, lambda: f"image {image_id!r}"):
+            lists = _label_lists(self.images[image_id]) if side == "target" else {}
+            return _columns(rows, shapes) | lists | {"image_id": _as_field(image_id)}
 
     def _has_as_other_type(self, image_id: Any) -> bool:
         """As "7" for 7, which would otherwise leave every target out."""
         return isinstance(image_id, str) != isinstance(next(iter(self.images), image_id), str)
 
 
-def _plain_values(entry: CocoEntry, side: Side) -> dict[str, Any]:
+def _plain_values(entry: CocoEntry, label: int, side: Side) -> dict[str, Any]:
     if side == "preds":
-        return {"scores": number(entry, "score")}
+        return {"labels": label, "scores": number(entry, "score")}
     area = _stated(None if entry.get("area") is None else number(entry, "area"))
     flags = {key: int(entry.get(key) is not None and number(entry, key) != 0) for key in FLAGS}
-    return flags | {"area": area}
+    return {"labels": label, **flags, "area": area}
+
+
+def _row_shapes(side: Side, geometries: Sequence[Geometry], has_result_areas: bool) -> dict:
+    """By key, for the images that have no entries to show them."""
+    plain = ["scores"] if side == "preds" else [*FLAGS, "area"]
+    fields = [field for one in geometries for field in one.fields() if not field.optional]
+    return {
+        **dict.fromkeys(["labels", *plain, *[RESULT_AREA.key] * has_result_areas], ()),
+        **{field.key: field.fixed_row_shape for field in fields},
+    }
 
 
 def _label_lists(image: CocoEntry) -> dict[str, torch.Tensor]:
@@ -151,12 +161,8 @@ def _columns(rows: list[dict[str, Any]], shapes: dict[str, Any]) -> dict[str, to
         values = [row[key] for row in rows]
         if values and torch.is_tensor(values[0]):
             return torch.stack(values)
-        dtype = torch.int64 if key in ("labels", *FLAGS) else torch.float64
-        return (
-            torch.tensor(values, dtype=dtype)
-            if values
-            else torch.zeros((0, *shapes[key]), dtype=dtype)
-        )
+        array = np.array(values, np.int64 if key in ("labels", *FLAGS) else np.float64)
+        return torch.from_numpy(array if values else array.reshape(0, *shapes[key]))
 
     return {key: column(key) for key in (rows[0] if rows else shapes)}
 
@@ -179,13 +185,14 @@ def _place(index: int, entry: Any) -> str:
 
 
 @contextmanager
-def _naming(path: FilePath, place: str) -> Iterator[None]:
+def _naming(path: FilePath, place: Callable[[], str]) -> Iterator[None]:
+    """Errors within say where in which file they arose."""
     try:
         yield
     except KeyError as error:
-        raise ValueError(f"Can't read {path}: {place} lacks {error}") from error
+        raise ValueError(f"Can't read {path}: {place()} lacks {error}") from error
     except (TypeError, ValueError, AttributeError, OverflowError, RuntimeError) as error:
-        raise ValueError(f"Can't read {path}: in {place}, {error}") from error
+        raise ValueError(f"Can't read {path}: in {place()}, {error}") from error
 
 
 def _load(path: FilePath) -> Any:

@@ -1,5 +1,6 @@
 """Per-image dicts -> COCO's JSON files."""
 
+import itertools
 import json
 import warnings
 from collections.abc import Mapping, Sequence
@@ -38,12 +39,12 @@ def write_coco(
     entries: dict[Side, list[Entry]] = {}
     for side, images in sides.items():
         read_side(images, side, settings)  # its errors name the image
-        rows = [
-            {"image_id": image_id, **entry}
+        numbers = itertools.count(1)
+        entries[side] = [
+            {"id": next(numbers), "image_id": image_id, **entry}
             for image_id, image in zip(ids, images, strict=True)
             for entry in coco_entries(image, side, settings)
         ]
-        entries[side] = [{"id": number, **row} for number, row in enumerate(rows, start=1)]
     Path(f"{name}_preds.json").write_text(json.dumps(entries["preds"]))
     if target is not None:
         dataset = _dataset(dict(zip(ids, sides["target"], strict=True)), entries, settings)
@@ -56,16 +57,16 @@ def coco_entries(image: Mapping[str, Any], side: Side, settings: Settings) -> li
     columns: dict[str, list] = {"category_id": objects.labels.long().tolist()}
     for geometry in sorted(settings.geometries.values(), key=lambda one: one.has_exact_area):
         columns |= geometry.to_coco(image, objects, side)
-    given = {key: one.tolist() for key, one in objects.columns.items() if torch.is_tensor(one)}
+    given = objects.columns
     if side == "preds":
-        columns["score"] = given[SCORES.key]
+        columns["score"] = given[SCORES.key].tolist()
     else:
         columns["iscrowd"] = [0] * objects.counts[0]
         for key in filter(lambda key: image.get(key) is not None, FLAGS):  # under any protocol
             [flags] = FieldReader(side, [image]).tensors(Field(key), objects.counts)
             columns[key] = flags.bool().int().tolist()
     if AREA.key in given:
-        areas = zip(given[AREA.key], columns["area"], strict=True)
+        areas = zip(given[AREA.key].tolist(), columns["area"], strict=True)
         columns["area"] = [stated if stated > 0 else own for stated, own in areas]
     prepared = PreparedObjects.of(
         join_objects([objects], settings.fields[side], torch.device("cpu")), side, settings
