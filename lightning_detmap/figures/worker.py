@@ -19,7 +19,8 @@ def _answer(request: Path, own_name: str) -> None:
         return
     result: EncodedFigure | str
     try:
-        figure = pickle.loads(claimed.read_bytes())()
+        with claimed.open("rb") as file:
+            figure = pickle.load(file)()
         result = encode(render(figure), any(axes.images for axes in figure.axes))
     except Exception as error:
         result = f"{type(error).__name__}: {error}"

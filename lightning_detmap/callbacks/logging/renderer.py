@@ -48,7 +48,9 @@ class FigureRenderer:
 
     def start(self) -> None:
         """Call it early, and the processes import matplotlib while the model validates."""
-        self._folder = self._folder or Path(tempfile.mkdtemp(prefix="lightning-detmap-"))
+        if not (self._folder and self._folder.exists()):  # a cleaner may remove it in a long run
+            self._stop(list(self._processes))
+            self._folder = Path(tempfile.mkdtemp(prefix="lightning-detmap-"))
         while len(self._processes) < _PROCESSES:
             name = f"process-{next(self._numbers)}"
             self._processes[name] = subprocess.Popen(
@@ -65,7 +67,8 @@ class FigureRenderer:
             self.start()
             assert self._folder
             job = _Job(name, self._folder / str(next(self._numbers)), deliver)
-            job.request.write_bytes(pickle.dumps(draw))
+            with job.request.open("wb") as file:
+                pickle.dump(draw, file, protocol=5)  # which writes arrays without copying them
             self._jobs.append(job)
             _offer(job, next(iter(self._processes.values())))
 
@@ -97,10 +100,15 @@ class FigureRenderer:
         return [name for name, process in self._processes.items() if process.poll() is not None]
 
     def _is_lost(self, job: _Job) -> bool:
-        """Whether a process ended while it had this job, or none is left to take it."""
+        """Whether no living process has this job or will take it, and it has no answer."""
         living = self._processes.keys() - self._ended()
-        claims = job.request.parent.glob(f"{job.request.name}.process-*")
-        return not living or any(claim.suffix[1:] not in living for claim in claims)
+        # In the order in which the file is renamed, so that a rename meanwhile can't hide it.
+        stages = [
+            job.request,
+            *(job.request.with_suffix(f".{name}") for name in living),
+            job.answer,
+        ]
+        return not living or not any(path.exists() for path in stages)
 
     def _deliver(self, job: _Job) -> None:
         with optional_work(f"draw {job.name}"):
