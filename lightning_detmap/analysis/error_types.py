@@ -36,10 +36,8 @@ def error_breakdown(matches: EpochMatches) -> ErrorBreakdown | None:
     mode, records = matches.by_class, matches.records
     sweep, target_class, classes = mode.sweep, mode.ranking.target_class, len(mode.ranking.classes)
     every_type = records.detection_errors[matches.iou_type].types
-    targets, types = (
-        records.target_errors[matches.iou_type],
-        take(every_type, sweep.rows).clamp_(max=ErrorType.BACKGROUND),
-    )
+    targets = records.target_errors[matches.iou_type]
+    types = take(every_type, sweep.rows).clamp_(max=ErrorType.BACKGROUND)
     missed = sum_by(target_class, classes, targets.is_missed.long())
     cells = types.long().mul_(classes).add_(sweep.class_at)
     counts = sum_by(cells, len(ErrorType) * classes).view(len(ErrorType), classes)[1:-1]

@@ -69,10 +69,8 @@ def _within_range(mode: ModeMatches, area_range: int, weights: Tensor) -> Tensor
     counted = nonzero((ranking.target_ranges >> area_range & 1).bool())
     image, target_image = take(records.detections.image, ranking.order), records.targets.image
     target_image, target_class = take(target_image, counted), take(ranking.target_class, counted)
-    images, pairs = (
-        records.images.ids.shape[0],
-        [(image, ranking.class_at), (target_image, target_class)],
-    )
+    images = records.images.ids.shape[0]
+    pairs = [(image, ranking.class_at), (target_image, target_class)]
     (group, target_group), groups = pair_codes(*pairs, indices=images, span=(0, classes - 1))
     own_targets = sum_by(target_group, groups)
 

@@ -16,10 +16,8 @@ def suspect_labels(matches: EpochMatches) -> list[SuspectLabel] | None:
     """Targets on which the model is surer of another class than of theirs, the surest first."""
     if not matches.settings.error_analysis:
         return None
-    records, doubted_by = (
-        matches.records,
-        matches.records.target_errors[matches.iou_type].doubted_by,
-    )
+    records = matches.records
+    doubted_by = matches.records.target_errors[matches.iou_type].doubted_by
     targets = nonzero(doubted_by >= 0)
     image = take(records.targets.image, targets)
     rows = records.detections.rows(image, take(doubted_by, targets))

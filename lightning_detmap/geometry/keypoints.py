@@ -83,10 +83,8 @@ class KeypointGeometry(Geometry[Poses]):
         area, box = width * height, extent
         valid = is_finite(area)
         if "boxes" in objects.columns:
-            boxes, has_box = (
-                self._boxes.shapes(objects, side),
-                objects.columns["boxes"].bool().any(1),
-            )
+            boxes = self._boxes.shapes(objects, side)
+            has_box = objects.columns["boxes"].bool().any(1)
             area, valid = boxes.area.where(has_box, area), valid & (boxes.valid | ~has_box)
             box = torch.stack([boxes.left, boxes.top, boxes.right, boxes.bottom], 1).view(-1, 2, 2)
         if side == "preds":
@@ -97,10 +95,8 @@ class KeypointGeometry(Geometry[Poses]):
             area = stated.to(dtype).where(stated > 0, area)
         unlabelled = ~labelled.any(2) & self._is_cocos
         # Then anywhere within one width and height of the box will do.
-        centre, slack = (
-            (box[:, 0] + box[:, 1]) / 2,
-            (box[:, 1] - box[:, 0]).where(unlabelled, 0) * 1.5,
-        )
+        centre = (box[:, 0] + box[:, 1]) / 2
+        slack = (box[:, 1] - box[:, 0]).where(unlabelled, 0) * 1.5
         points = torch.where(unlabelled[..., None], centre[..., None], points.to(dtype))
         extent = torch.where(unlabelled[..., None], centre[:, None], extent)
         counted = (labelled[:, 0] | unlabelled).to(dtype)
@@ -108,11 +104,9 @@ class KeypointGeometry(Geometry[Poses]):
 
     @override
     def similarity(self, pairs: ShapePairs[Poses], rules: EvalProtocol) -> Tensor:
-        ours, theirs, size = (
-            pairs.detections,
-            pairs.targets,
-            at_once(pairs.target.device, _PAIRS_AT_ONCE),
-        )
+        ours = pairs.detections
+        theirs = pairs.targets
+        size = at_once(pairs.target.device, _PAIRS_AT_ONCE)
         assert isinstance(theirs, TargetPoses)
         sigmas = constant(self._sigmas_for(ours.points.shape[2]), pairs.target.device)
         per_point = (-1 / (8 * sigmas.square())).to(theirs.area.dtype)

@@ -82,12 +82,10 @@ class RotatedGeometry(Geometry[Quadrilaterals]):
 
     @override
     def similarity(self, pairs: ShapePairs[Quadrilaterals], rules: EvalProtocol) -> Tensor:
-        ours, theirs, detection, target = (
-            pairs.detections,
-            pairs.targets,
-            pairs.detection,
-            pairs.target,
-        )
+        ours = pairs.detections
+        theirs = pairs.targets
+        detection = pairs.detection
+        target = pairs.target
         if self.protocol.rotated_similarity == "probiou":
             return _probiou(ours.points(detection), theirs.points(target)).to(rules.dtype)
         near = nonzero(

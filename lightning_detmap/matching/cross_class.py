@@ -73,10 +73,8 @@ def _confusion_table(
         in_order_of_choice(pairs.select(nonzero(pairs.similarity > CONFUSION_IOU)), rules)
         for pairs in slices
     )
-    counted, bits = (
-        batch.counted(grouped.geometry.iou_type),
-        threshold_bits(rules, grouped.rows.device),
-    )
+    counted = batch.counted(grouped.geometry.iou_type)
+    bits = threshold_bits(rules, grouped.rows.device)
     paired, absorbed, _, partner = assign(
         passing, len(grouped.rows), counted, batch.absorbing, bits
     )

@@ -147,10 +147,8 @@ class PreparedBatch:
         if rules.cap_scope != "image" or self.most_detections <= rules.caps[0]:
             return None
         rows = positions(image)
-        order, turn = (
-            sort_order(image, *self.confidence_keys(rows)),
-            self.detections.position(rows).long(),
-        )
+        order = sort_order(image, *self.confidence_keys(rows))
+        turn = self.detections.position(rows).long()
         return torch.empty_like(image).scatter_(0, order, turn)
 
     def _apply_federation(self) -> None:

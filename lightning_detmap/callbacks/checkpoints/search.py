@@ -81,11 +81,9 @@ class BestSearch:
         }
 
     def resume(self, trainer: Trainer, state: State) -> None:
-        self.best_record, self._rule, self._data = (
-            state["best_record"],
-            state["rule"],
-            state["data"],
-        )
+        self.best_record = state["best_record"]
+        self._rule = state["rule"]
+        self._data = state["data"]
         self.best_loaders = []
 
     def note_file_under_test(self, record: Record | None, state: State) -> None:

@@ -65,10 +65,8 @@ class Gallery:
             )
             if sample_id in wanted and (picture := picture_of(images[row], batch, row, target))
         }
-        self._fixed, self.worst = (
-            _among(kept | self._fixed, lowest),
-            _among(kept | self.worst, self._worst_ids),
-        )
+        self._fixed = _among(kept | self._fixed, lowest)
+        self.worst = _among(kept | self.worst, self._worst_ids)
 
     def drawn(self, iou_type: str, confidence: float) -> dict[str, list[DrawnImage]]:
         """By the name of their figure."""
