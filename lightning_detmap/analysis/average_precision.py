@@ -11,7 +11,8 @@ from lightning_detmap.analysis.curves import Curves, TracedMatches
 from lightning_detmap.analysis.ranking import RankedDetections
 from lightning_detmap.ops.devices import at_once, constant
 from lightning_detmap.ops.fixed_point import from_fixed, to_fixed
-from lightning_detmap.ops.indexing import lookup, offsets, owners, positions, take
+from lightning_detmap.ops.indexing import lookup, positions, take
+from lightning_detmap.ops.runs import offsets, owners
 from lightning_detmap.ops.threads import in_parallel, thread_count
 from lightning_detmap.rules.protocols import EvalProtocol
 

@@ -8,15 +8,8 @@ from torch import Tensor
 
 from lightning_detmap.analysis.ranking import RankedDetections
 from lightning_detmap.ops.fixed_point import from_fixed, to_fixed
-from lightning_detmap.ops.indexing import (
-    lookup,
-    nonzero,
-    offsets,
-    owners,
-    positions,
-    running_argmax,
-    take,
-)
+from lightning_detmap.ops.indexing import lookup, nonzero, positions, take
+from lightning_detmap.ops.runs import offsets, owners, running_argmax
 
 
 @dataclass

@@ -12,7 +12,8 @@ from lightning_detmap.analysis.curves import Curves
 from lightning_detmap.analysis.matches import EpochMatches
 from lightning_detmap.analysis.sweep import ConfidenceSweep
 from lightning_detmap.ops.devices import to_numpy
-from lightning_detmap.ops.indexing import nonzero, offsets, sum_by, take
+from lightning_detmap.ops.indexing import nonzero, sum_by, take
+from lightning_detmap.ops.runs import offsets
 from lightning_detmap.ops.sorting import falling_keys, sort_order
 from lightning_detmap.results import ErrorBreakdown
 from lightning_detmap.rules.scores import defined_mean

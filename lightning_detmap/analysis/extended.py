@@ -9,7 +9,8 @@ from lightning_detmap.analysis.average_precision import precision_on_grid
 from lightning_detmap.analysis.curves import trace_curves
 from lightning_detmap.analysis.matches import EpochMatches
 from lightning_detmap.analysis.ranking import RankedDetections
-from lightning_detmap.ops.indexing import position_in_run, take
+from lightning_detmap.ops.indexing import take
+from lightning_detmap.ops.runs import position_in_run
 from lightning_detmap.ops.sorting import sort_order
 from lightning_detmap.rules.protocols import NO_CAP
 

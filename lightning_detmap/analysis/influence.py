@@ -13,8 +13,10 @@ from torch import Tensor
 from lightning_detmap.analysis.curves import TracedMatches
 from lightning_detmap.analysis.matches import EpochMatches, ModeMatches
 from lightning_detmap.analysis.ranking import RankedDetections
+from lightning_detmap.ops.codes import pair_codes
 from lightning_detmap.ops.fixed_point import from_fixed, to_fixed
-from lightning_detmap.ops.indexing import nonzero, offsets, pair_codes, sum_by, take
+from lightning_detmap.ops.indexing import nonzero, sum_by, take
+from lightning_detmap.ops.runs import offsets
 from lightning_detmap.rules.scores import score_table
 
 _FEWEST_IMAGES = 3  # with targets

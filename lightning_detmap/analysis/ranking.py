@@ -8,17 +8,9 @@ from torch import Tensor
 
 from lightning_detmap.inputs.fields import NOT_WHOLE
 from lightning_detmap.matching.threshold_bits import ThresholdBits, threshold_bits
-from lightning_detmap.ops.indexing import (
-    code_count,
-    extremes,
-    nonzero,
-    offsets,
-    owners,
-    positions,
-    small_codes,
-    sum_by,
-    take,
-)
+from lightning_detmap.ops.codes import code_count, extremes, small_codes
+from lightning_detmap.ops.indexing import nonzero, positions, sum_by, take
+from lightning_detmap.ops.runs import offsets, owners
 from lightning_detmap.ops.sorting import falling_keys, sort_order
 from lightning_detmap.rules.limits import check_limit
 from lightning_detmap.rules.settings import MatchMode, Settings

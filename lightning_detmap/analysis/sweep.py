@@ -12,17 +12,8 @@ from torch import Tensor
 from lightning_detmap.analysis.ranking import RankedDetections
 from lightning_detmap.matching.threshold_bits import in_all_areas
 from lightning_detmap.ops.fixed_point import to_fixed
-from lightning_detmap.ops.indexing import (
-    count_reached,
-    lookup,
-    nonzero,
-    offsets,
-    owners,
-    positions,
-    starts_run,
-    sum_by,
-    take,
-)
+from lightning_detmap.ops.indexing import count_reached, lookup, nonzero, positions, sum_by, take
+from lightning_detmap.ops.runs import offsets, owners, starts_run
 from lightning_detmap.ops.sorting import falling_keys, sort_order
 from lightning_detmap.rules.protocols import EvalProtocol
 

@@ -25,15 +25,8 @@ from lightning_detmap.inputs.batch import Objects
 from lightning_detmap.inputs.fields import Field, Side, as_tensor
 from lightning_detmap.ops.bits import count_bits, pack_bits
 from lightning_detmap.ops.devices import at_once, integers
-from lightning_detmap.ops.indexing import (
-    bounded_slices,
-    expand_runs,
-    offsets,
-    owners,
-    positions,
-    take,
-    without_zeros,
-)
+from lightning_detmap.ops.indexing import positions, take, without_zeros
+from lightning_detmap.ops.runs import bounded_slices, expand_runs, offsets, owners
 from lightning_detmap.ops.threads import in_parallel
 from lightning_detmap.results import Outline
 from lightning_detmap.rules.protocols import EvalProtocol

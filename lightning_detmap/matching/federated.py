@@ -8,8 +8,10 @@ from torch import Tensor
 
 from lightning_detmap.inputs.fields import LABEL_LISTS
 from lightning_detmap.inputs.label_lists import LabelLists
+from lightning_detmap.ops.codes import pair_codes
 from lightning_detmap.ops.devices import integers
-from lightning_detmap.ops.indexing import owners, pair_codes, take
+from lightning_detmap.ops.indexing import take
+from lightning_detmap.ops.runs import owners
 
 ImagesAndLabels = tuple[Tensor, Tensor]
 

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from lightning_detmap.matching.pairs import Pairs
 from lightning_detmap.matching.threshold_bits import ThresholdBits
-from lightning_detmap.ops.indexing import nonzero, positions, starts_run, take
+from lightning_detmap.ops.indexing import nonzero, positions, take
+from lightning_detmap.ops.runs import starts_run
 
 _FEW_PAIRS = 1024
 

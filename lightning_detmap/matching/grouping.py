@@ -8,7 +8,9 @@ from torch import Tensor
 
 from lightning_detmap.geometry.base import Geometry, ShapePairs, Shapes, Window
 from lightning_detmap.matching.prepared import PreparedBatch
-from lightning_detmap.ops.indexing import nonzero, pair_codes, position_in_run, sum_by, take
+from lightning_detmap.ops.codes import pair_codes
+from lightning_detmap.ops.indexing import nonzero, sum_by, take
+from lightning_detmap.ops.runs import position_in_run
 from lightning_detmap.ops.sorting import sort_order
 from lightning_detmap.rules.protocols import EvalProtocol
 from lightning_detmap.rules.settings import MatchMode

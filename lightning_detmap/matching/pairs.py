@@ -9,15 +9,8 @@ from torch import Tensor
 from lightning_detmap.geometry.base import Window
 from lightning_detmap.matching.grouping import GroupedDetections, Groups
 from lightning_detmap.ops.devices import at_once
-from lightning_detmap.ops.indexing import (
-    bounded_slices,
-    expand_runs,
-    nonzero,
-    offsets,
-    starts_run,
-    sum_by,
-    take,
-)
+from lightning_detmap.ops.indexing import nonzero, sum_by, take
+from lightning_detmap.ops.runs import bounded_slices, expand_runs, offsets, starts_run
 from lightning_detmap.ops.sorting import falling_keys, sort_order
 from lightning_detmap.rules.protocols import EvalProtocol
 

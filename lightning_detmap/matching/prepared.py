@@ -11,17 +11,10 @@ from lightning_detmap.inputs.batch import Batch, Objects
 from lightning_detmap.inputs.fields import AREA, RESULT_AREA, SCORES, ZERO_AREA, Field, Side
 from lightning_detmap.matching.federated import verification
 from lightning_detmap.matching.threshold_bits import area_ranges, in_all_areas
+from lightning_detmap.ops.codes import extremes
 from lightning_detmap.ops.devices import integers
-from lightning_detmap.ops.indexing import (
-    extremes,
-    is_finite,
-    nonzero,
-    offsets,
-    owners,
-    positions,
-    sum_by,
-    take,
-)
+from lightning_detmap.ops.indexing import is_finite, nonzero, positions, sum_by, take
+from lightning_detmap.ops.runs import offsets, owners
 from lightning_detmap.ops.sorting import falling_keys, sort_order
 from lightning_detmap.rules.settings import Settings
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from lightning_detmap.ops.indexing import extremes, positions, take
+from lightning_detmap.ops.codes import extremes
+from lightning_detmap.ops.indexing import positions, take
 
 
 def falling_keys(values: Tensor) -> list[Tensor]:

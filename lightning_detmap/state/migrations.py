@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_detmap.ops.indexing import nonzero, offsets, owners, sum_by
+from lightning_detmap.ops.indexing import nonzero, sum_by
+from lightning_detmap.ops.runs import offsets, owners
 from lightning_detmap.rules.protocols import YOLO_CONFIDENCE
 from lightning_detmap.state.records import ONLY_CONFIDENT
 

@@ -8,15 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from lightning_detmap.ops.indexing import (
-    expand_runs,
-    nonzero,
-    offsets,
-    owners,
-    positions,
-    starts_run,
-    take,
-)
+from lightning_detmap.ops.indexing import nonzero, positions, take
+from lightning_detmap.ops.runs import expand_runs, offsets, owners, starts_run
 
 T = TypeVar("T", bound="Table")
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_detmap.ops.indexing import count_reached, position_in_run, running_argmax
+from lightning_detmap.ops.indexing import count_reached
+from lightning_detmap.ops.runs import position_in_run, running_argmax
 from lightning_detmap.ops.sorting import falling_keys, sort_order
 
 
