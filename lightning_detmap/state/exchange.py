@@ -14,7 +14,7 @@ from lightning_detmap.rules.settings import Settings
 from lightning_detmap.state.records import MatchRecords, join_records
 from lightning_detmap.state.schema import pack_records, unpack_records
 
-_latest_work: deque[Any] = deque(maxlen=2)
+_latest_work: deque[Any] = deque(maxlen=64)
 
 
 def gather_records(
@@ -38,27 +38,30 @@ def gather_records(
 
 def gather_bytes(data: Tensor, group: Any = None) -> list[Tensor]:
     """Each rank's 1-D uint8 tensor, of any length and from any device."""
-    device, ranks = _transport_device(data.device, group), dist.get_world_size(group)
+    device = _transport_device(data.device, group)
     # gloo writes from its own thread, which may not touch inference tensors.
     with torch.inference_mode(False):
-        size = torch.tensor([data.shape[0]], device=device)
-        all_sizes = [torch.empty_like(size) for _ in range(ranks)]
-        _all_gather(all_sizes, size, group)
-        sizes = torch.cat(all_sizes).tolist()
+        sizes = torch.cat(_all_gather(torch.tensor([len(data)], device=device), group)).tolist()
         padded = torch.zeros(max(sizes), dtype=torch.uint8, device=device)
-        padded[: data.shape[0]] = data
-        gathered = [torch.empty_like(padded) for _ in range(ranks)]
-        _all_gather(gathered, padded, group)
+        padded[: len(data)] = data
+        gathered = _all_gather(padded, group)
     return [part[:length] for part, length in zip(gathered, sizes, strict=True)]
 
 
-def _all_gather(parts: list[Tensor], own: Tensor, group: Any) -> None:
+def _all_gather(own: Tensor, group: Any) -> list[Tensor]:
+    """`own` is not to be used afterwards."""
+    parts = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
     work: Any = dist.all_gather(parts, own, group=group, async_op=True)
     work.wait()
-    # Or gloo's thread frees the tensors a moment later, for which it takes Python's locks. A loader
-    # worker that is forked in that moment could wait for them for ever.
+    gathered = [part.detach() for part in parts]
+    # If gloo's thread were the last to hold these tensors, it would take Python's locks to free
+    # them, and a loader worker forked in that moment would wait for those locks for ever. So they
+    # are kept a while, without their memory.
     if own.is_cpu:
         _latest_work.append(work)
+        for tensor in (own, *parts):
+            tensor.data = tensor.new_empty(0)
+    return gathered
 
 
 def _transport_device(home: torch.device, group: Any) -> torch.device:

@@ -3,7 +3,9 @@
 import json
 import subprocess
 import sys
+import threading
 import warnings
+import weakref
 from itertools import chain
 from pathlib import Path
 from unittest import mock
@@ -14,6 +16,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lightning_detmap import MeanAP, MeanAPCallback, MeanAPMonitor, mean_ap, read_record
+from lightning_detmap.state.exchange import gather_bytes
 from tests.processes import free_port, on_ranks
 from tests.scenes import add_masks, convert, fed, pred, random_images, target
 from tests.training import Replay, columns, events, fit, loader, make_trainer, weight_in
@@ -227,3 +230,23 @@ def with_no_output(folder):
 
 def test_an_unreadable_output_fails_on_the_first_batch(tmp_path):
     assert on_ranks(2, tmp_path, with_no_output) == [[0], [0]]
+
+
+def threads_that_free(folder):
+    threads, all_gather = [], dist.all_gather
+
+    def watched(parts, own, **options):
+        weakref.finalize(own, lambda: threads.append(threading.get_ident()))
+        return all_gather(parts, own, **options)
+
+    with mock.patch.object(dist, "all_gather", watched):
+        for _ in range(300):
+            gather_bytes(torch.zeros(3, dtype=torch.uint8))
+    return [thread == threading.get_ident() for thread in threads]
+
+
+def test_gloos_thread_frees_no_tensor(tmp_path):
+    """It would take Python's locks, and a loader worker forked just then would never start."""
+    for by_the_caller in on_ranks(2, tmp_path, threads_that_free):
+        assert len(by_the_caller) > 500
+        assert all(by_the_caller)
