@@ -175,6 +175,35 @@ def test_the_gallery_keeps_and_marks_the_first_images(images, iou_type):
         np.testing.assert_allclose(bounds, boxes[index], atol=1e-4)
 
 
+def drawn_target(shapes, **options):
+    """The lines of one missed target on `PICTURE`, in its pixels."""
+    truth = {"labels": torch.tensor([0]), **{k: torch.tensor([v]) for k, v in shapes.items()}}
+    nothing = {key: value[:0] for key, value in truth.items()} | {"scores": torch.zeros(0)}
+    gallery, metric = Gallery(True, []), MeanAP(**options)
+    gallery.offer(StepOutput([nothing], [truth], [0], [PICTURE]), None, metric.settings)
+    [image] = gallery.drawn(metric.iou_type[0], confidence=0.5)["images"]
+    [missed] = image.objects["missed_targets"]
+    return [(path * [60, 40]).round(3).tolist() for path in missed.outline.paths]
+
+
+def test_a_rotated_box_is_drawn_turned_anticlockwise():
+    box = [10, 20, 10, 5, np.degrees(np.arctan2(3, 4))]
+    lines = drawn_target({"boxes": box}, box_format="xywhr")
+    assert lines == [[[10, 20], [18, 14], [21, 18], [13, 24], [10, 20]]]
+
+
+def test_a_skeleton_joins_only_labelled_points():
+    points = [[3.0 * i + 5, 2.0 * i + 3, 0] for i in range(17)]
+    shoulder, elbow, wrist, other_wrist = 5, 7, 9, 10
+    for i in (shoulder, elbow, wrist, other_wrist):
+        points[i][2] = 2
+    lines = drawn_target({"keypoints": points}, iou_type="keypoints")
+    bones = sorted(sorted(line) for line in lines if len(line) == 2)
+    assert bones == [[points[i][:2] for i in bone] for bone in [(shoulder, elbow), (elbow, wrist)]]
+    marks = [np.mean(line[:4], 0) for line in lines if len(line) > 2]
+    np.testing.assert_allclose(marks, [one[:2] for one in points if one[2]], atol=1e-3)
+
+
 def test_images_are_drawn_and_nothing_is_left_running(tmp_path):
     class Shows(Replay):
         def validation_step(self, batch, batch_idx):
