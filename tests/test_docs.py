@@ -5,12 +5,18 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
+import pytest
 import pytorch_lightning as pl
+from lightning_fabric import Fabric
 from PIL import Image
+from torch.utils.data import DataLoader
 
+from lightning_detmap import MeanAP, mean_ap, scalars
+from tests.processes import on_ranks
 from tests.scenes import random_images
-from tests.training import Steps, loader, train_loader
+from tests.training import Steps, columns, loader, train_loader
 
 ROOT = Path(__file__).parents[1]
 
@@ -39,6 +45,22 @@ def test_snippets(tmp_path, monkeypatch, capsys):
     [shown] = blocks(ROOT / "README.md", "text")
     assert shown in capsys.readouterr().out
     assert names["trainer"].callback_metrics["test/fitness"] > 0
+
+
+def fabric_recipe(folder):
+    [code] = (one for one in blocks(ROOT / "docs/recipes.md", "py") if "fabric" in one)
+    logger = mock.Mock()
+    fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp", loggers=logger)
+    fabric.launch()
+    samples = [*zip(*random_images(0, images=9), range(9), strict=True)]
+    names = {"fabric": fabric, "model": list, "MeanAP": MeanAP, "scalars": scalars}
+    exec(code, names | {"loader": DataLoader(samples, batch_size=2, collate_fn=columns)})
+    return logger.log_metrics.call_args.kwargs["metrics"]["fitness"]
+
+
+def test_the_fabric_recipe_counts_padding_once(tmp_path):
+    expected = mean_ap(*random_images(0, images=9)).fitness
+    assert on_ranks(2, tmp_path, fabric_recipe) == pytest.approx([expected] * 2, abs=1e-7)
 
 
 def test_quickstart(tmp_path):
