@@ -1,10 +1,11 @@
 import math
+from itertools import starmap
 
 import numpy as np
 import pytest
 import torch
 
-from benchmarks.workloads import generated
+from benchmarks.workloads import federated, generated, rotated
 from lightning_detmap import compare, mean_ap
 from tests.scenes import assert_close, fed, random_images, recorded
 
@@ -50,18 +51,25 @@ def test_the_errors_are_the_true_spread(data, protocol, size):
     assert np.mean([one.fitness_error for one in reports]) == pytest.approx(spread, rel=0.25)
 
 
-def test_the_paired_error_is_the_true_spread_of_the_difference():
-    def comparison(seed):
+@pytest.mark.parametrize("protocol", ["coco", "ultralytics", "voc12", "lvis", "dota"])
+def test_both_errors_are_the_true_spread_over_fresh_images(protocol):
+    def reports(seed):
         work = generated(150, 3, 30, seed)
+        work = {"lvis": federated(work, 3, seed), "dota": rotated(work)}.get(protocol, work)
         noise = torch.Generator().manual_seed(seed)
+        shift = torch.tensor([1, 1, 0, 0, 0] if protocol == "dota" else [1, 1, 1, 1])
         moved = [
-            p | {"boxes": p["boxes"] + torch.randn(30, 1, generator=noise)} for p in work.preds
+            p | {"boxes": p["boxes"] + shift * torch.randn(30, 1, generator=noise)}
+            for p in work.preds
         ]
-        return compare(mean_ap(work.preds, work.targets), mean_ap(moved, work.targets))
+        options = work.options | {"protocol": protocol}
+        return [mean_ap(preds, work.targets, **options) for preds in (work.preds, moved)]
 
-    results = [comparison(seed) for seed in range(60)]
-    spread = np.std([one.difference for one in results], ddof=1)
-    assert np.mean([one.error for one in results]) == pytest.approx(spread, rel=0.25)
+    pairs = [reports(seed) for seed in range(60)]
+    alone = [(report.fitness, report.fitness_error) for report, _ in pairs]
+    paired = [(one.difference, one.error) for one in starmap(compare, pairs)]
+    for values, errors in (np.transpose(alone), np.transpose(paired)):
+        assert errors.mean() == pytest.approx(values.std(ddof=1), rel=0.25)
 
 
 @pytest.mark.parametrize("weights", [{"f1": 1}, {"map": 1, "mar_100": 1}])
