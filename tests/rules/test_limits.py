@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.workloads import generated
 from lightning_detmap import MeanAP, mean_ap
+from lightning_detmap.ops import threads
 from tests.ops.test_cost import Tab
 from tests.scenes import fed, pred, random_images, target
 
@@ -46,3 +48,22 @@ def test_labels_that_are_not_whole_are_refused_on_any_device(device):
     with pytest.raises(ValueError, match="to be whole"):
         fed([found], [target([])], device=device).compute()
     assert mean_ap([found | {"labels": torch.tensor([2.0])}], [target([])]).classes.tolist() == [2]
+
+
+def work_and_largest_tensor(images=300, classes=80, detections=30, thresholds=10, subsets=3):
+    work, names = generated(images, classes, detections, seed=0), np.arange(images) % subsets
+    options = {"iou_thresholds": np.linspace(0.5, 0.95, thresholds), "error_analysis": True}
+    with Tab() as tab:
+        mean_ap(work.preds, work.targets, subsets=names, confusion_matrix=True, **options).to_dict()
+    return np.array([tab.elements, tab.largest])
+
+
+@pytest.mark.filterwarnings("ignore:Encountered more than")
+@pytest.mark.parametrize(
+    "tenfold",
+    [{"images": 3000}, {"classes": 800}, {"detections": 300}, {"thresholds": 100}, {"subsets": 30}],
+    ids=str,
+)
+def test_ten_times_the_job_is_at_most_ten_times_the_work(tenfold, monkeypatch):
+    monkeypatch.setattr(threads, "_MOST_THREADS", 1)  # only this thread's work is counted
+    assert (work_and_largest_tensor(**tenfold) <= 11 * work_and_largest_tensor()).all()
