@@ -42,8 +42,9 @@ def _values(matches: EpochMatches, class_metrics: bool) -> dict[str, Any]:
     ap: Any = math.nan
     recall: Any = math.nan
     if class_metrics:
-        ap, recall = (matches.by_class.quantities[name][0].mean(0) for name in ("ap", "recall"))
-        recall = recall if rules.caps else np.full_like(recall, np.nan)
+        quantities = matches.by_class.quantities
+        ap = quantities["ap"][0].mean(0)
+        recall = quantities["capped_recall"][-1].mean(0) if rules.caps else np.full_like(ap, np.nan)
     return {name: scores[name] for name in score_table(rules)} | {
         "map_per_class": ap,
         f"mar_{rules.cap or COCO.cap}_per_class": recall,

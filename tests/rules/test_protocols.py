@@ -85,6 +85,13 @@ def test_the_cap_is_lifted_only_where_targets_exceed_it(average, device):
     assert_close(lifted.map, 100 / 101)
 
 
+def test_recall_per_class_keeps_the_cap_in_its_name():
+    boxes = [[20 * i, 0, 20 * i + 10, 10] for i in range(200)]
+    metric = fed([pred(boxes, [0.9] * 200)], [target(boxes)], uncap_dense=True, class_metrics=True)
+    result = metric.compute()
+    assert (result["mar_100"], result["mar_100_per_class"].tolist()) == (0.5, [0.5])
+
+
 def test_crowds_do_not_lift_the_cap():
     boxes = [[20 * i, 0, 20 * i + 10, 10] for i in range(3)]
     images = [pred(boxes, [0.7, 0.8, 0.9])], [target(boxes, iscrowd=[0, 0, 1])]
