@@ -64,6 +64,8 @@ class MeanAPMonitor(internals.Callback):
     ) -> None:
         if not isinstance(prefix, str):
             raise ValueError(f"Expected `prefix` to be text, but got {prefix!r}")
+        if read_from and (extract or predict):
+            raise ValueError("`read_from` reads a metric's input: drop it, or `extract`/`predict`")
         self.prefix, self.class_names = prefix, read_class_names(class_names)
         self.reports: list[dict[str, Report]] = []
         sources = Sources(

@@ -136,6 +136,12 @@ def test_metrics_with_different_input_need_a_choice(tmp_path):
         scores(tmp_path, Two(differ=5), callback=ours(read_from="other"))
 
 
+@pytest.mark.parametrize("other", ["extract", "predict"])
+def test_two_sources_are_refused(other):
+    with pytest.raises(ValueError, match=f"`read_from`.*`{other}`"):
+        ours(read_from="ema", **{other: print})
+
+
 class Filters(Feeds):
     """As DeepForest does, it leaves out the images without targets."""
 
