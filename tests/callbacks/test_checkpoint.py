@@ -89,6 +89,14 @@ def test_other_triggers_never_save_under_a_stale_score(options, tmp_path):
     assert sorted(map(weight_in, callback.best_k_models)) == [3, 7]
 
 
+@pytest.mark.parametrize(("every", "weights"), [(0, []), (2, [4, 8])])
+def test_every_n_epochs(every, weights, tmp_path):
+    callback = ours(save_top_k=-1, every_n_epochs=every)
+    fit(tmp_path, callback)
+    assert sorted(map(weight_in, callback.best_k_models)) == weights
+    assert (callback.best_record["epoch"], weight_in(callback.last_model_path)) == (1, 8)
+
+
 def test_last_is_written_without_validation(tmp_path):
     callback = ours()
     fit(tmp_path, callback, limit_val_batches=0)

@@ -83,7 +83,7 @@ class SavingSearch(BestSearch):
         if "run" in state:  # not if `MeanAPMonitor` saved it
             self.files.resume(trainer, state)
         super().resume(trainer, state)
-        if self._options.save_top_k:
+        if self._has_top_k:
             self.best_record = self.files.best_record
 
     @override
@@ -106,12 +106,19 @@ class SavingSearch(BestSearch):
         super()._start_afresh(trainer, what, details)
         self.files.forget_ranking()
 
+    @property
+    def _has_top_k(self) -> bool:
+        """`every_n_epochs=0` turns it off, but is also what Lightning sets for another trigger."""
+        options = self._options
+        has_trigger = options.every_n_epochs or any(internals.checkpoint_triggers(options))
+        return bool(options.save_top_k and has_trigger)
+
     def _keeps_files(self, trainer: Trainer) -> bool:
-        return self._options.save_top_k != 0 and not internals.is_trial(trainer)
+        return self._has_top_k and not internals.is_trial(trainer)
 
     def _is_due(self, trainer: Trainer) -> bool:
-        in_turn = (trainer.current_epoch + 1) % (self._options.every_n_epochs or 1) == 0
-        return trainer.state.fn == "fit" and self._keeps_files(trainer) and in_turn
+        is_its_epoch = (trainer.current_epoch + 1) % (self._options.every_n_epochs or 1) == 0
+        return trainer.state.fn == "fit" and self._keeps_files(trainer) and is_its_epoch
 
     def _monitored_score(self, trainer: Trainer, epoch: EvaluationEpoch) -> float | None:
         index = self.deciding_loader
