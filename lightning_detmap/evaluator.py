@@ -67,11 +67,15 @@ class Evaluator:
         self._buffer.add_records(records)
         self._matches = None
 
-    def holding(self, records: MatchRecords | None) -> "Evaluator":
-        """Another evaluator with the same settings, and only these records."""
-        other = Evaluator(self._given_settings, self.fitness_weights, self._buffer.keep_on_cpu)
-        if records:
-            other.add_records(records)
+    def emptied(self) -> "Evaluator":
+        """Another evaluator, as this one was before any input."""
+        return Evaluator(self._given_settings, self.fitness_weights, self._buffer.keep_on_cpu)
+
+    def with_records(self, records: MatchRecords) -> "Evaluator":
+        """Another evaluator that reads input as this one now does, and has only these records."""
+        other = self.emptied()
+        other.settings = self.settings
+        other.add_records(records)
         return other
 
     def records(self) -> MatchRecords:

@@ -253,7 +253,7 @@ class MeanAP(Metric):
     @override
     def reset(self) -> None:
         super().reset()
-        self._evaluator, self._is_empty = self._evaluator.holding(None), True
+        self._evaluator, self._is_empty = self._evaluator.emptied(), True
 
     @override
     def plot(self, val: Any = None, ax: Any = None) -> Any:
@@ -336,7 +336,7 @@ class MeanAP(Metric):
                 own.records(), own.settings, gather, group, self.compute_on_cpu
             )
             vars(self)["_cache"]["_evaluator"] = own  # which `unsync` puts back
-            self._evaluator = own.holding(records)
+            self._evaluator = own.with_records(records)
 
     @contextmanager
     def _all_ranks(self) -> Iterator[None]:
@@ -395,7 +395,8 @@ class MeanAP(Metric):
     def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any) -> None:
         if prefix + _STATE_KEY in state_dict:
             records = self._unpacked(state_dict.pop(prefix + _STATE_KEY))
-            self._evaluator, self._is_empty = self._evaluator.holding(records), False
+            self._evaluator, self._is_empty = self._evaluator.emptied(), False
+            self._evaluator.add_records(records)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _unpacked(self, data: Any) -> MatchRecords:

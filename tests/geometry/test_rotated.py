@@ -15,6 +15,7 @@ from lightning_detmap.inputs.reader import read_side
 from tests.ops.test_cost import Tab
 from tests.rules.test_recorded import assert_matches
 from tests.scenes import assert_close, convert, fed, random_images, recorded
+from tests.training import Replay, loader, make_trainer, ours
 
 FOLDER = Path(__file__).parent / "rotated"
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
@@ -152,6 +153,14 @@ def test_rotated_tensors_are_read_by_their_own_format(box_format):
     assert metric.report().scores == expected.scores
     metric.reset()
     assert metric.settings == MeanAP(box_format=box_format).settings
+
+
+@needs_rotated_tensors
+def test_the_callback_names_the_fault_of_a_rotated_tensor(tmp_path):
+    flat = tv_tensors.BoundingBoxes([[5.0, 5, 0, 4, 30]], format="CXCYWHR", canvas_size=(9, 9))
+    image = {"boxes": flat, "labels": torch.tensor([0]), "scores": torch.ones(1)}
+    with pytest.raises(ValueError, match="rotated 'boxes' have no area"):
+        make_trainer(tmp_path, ours()).validate(Replay(), loader([image], [image]))
 
 
 @pytest.mark.parametrize(

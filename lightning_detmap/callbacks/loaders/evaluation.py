@@ -118,14 +118,14 @@ class LoaderEvaluation:
         )
         if self.gallery:
             self.gallery.worst = {k: v for one in shares for k, v in one.worst_images.items()}
-        everything = self._evaluator.holding(self._all_records(shares, rank))
+        everything = self._evaluator.with_records(self._all_records(shares, rank))
         if self.keys.settings.protocol.operating_point == "fixed":  # no data chooses that one
             confidences = {}
         self.reports = everything.reports(class_names, confidences)
         if self._predictions is not None:
             self.records = next(iter(everything.matches().values())).records
         self.has_given_confidence = bool(confidences)
-        self._evaluator, self._tracker, self._sources = everything.holding(None), None, []
+        self._evaluator, self._tracker, self._sources = everything.emptied(), None, []
 
     @property
     def fitness_weights(self) -> Mapping[str, float]:
