@@ -27,14 +27,14 @@ def print_verdict(best: Record, last: Record) -> None:
     """Whether choosing the best epoch over the last gained more than noise."""
     if best["global_step"] == last["global_step"]:
         sentence = "The last epoch is the best."
+    elif None in (best["scores"]["fitness"], last["scores"]["fitness"]):
+        sentence = "The best epoch or the last has no fitness, so they are not compared."
     else:
         try:
             comparison = compare_records(last, best)
             sentence = comparison.verdict("the last", f"The best epoch ({best['epoch']})")
         except ValueError:
-            sentence = (
-                "The best epoch and the last had other targets, so their gap has no error bar."
-            )
+            sentence = "The best epoch and the last had other targets, so they are not compared."
     print(f"\n{_escape(sentence)}", flush=True)
 
 

@@ -5,7 +5,7 @@ from lightning_detmap import MeanAP, MeanAPCallback, figures, mean_ap
 from lightning_detmap.callbacks.logging.gallery import Gallery
 from tests.processes import on_ranks
 from tests.scenes import pred, random_images, target
-from tests.training import Replay, events, fit, loader, make_trainer, ours, train_loader
+from tests.training import Peaked, Replay, events, fit, loader, make_trainer, ours, train_loader
 
 IMAGES = random_images(0, images=21)
 NIGHT = "night/<b>"
@@ -70,3 +70,9 @@ def test_the_pr_figure_names_classes_that_have_enough_targets():
     legend = figures.pr_curve(mean_ap([found], [target(boxes, labels)])).axes[0].get_legend()
     names = [text.get_text().split()[-1] for text in legend.get_texts()]
     assert sum(name.isdigit() and int(name) >= 100 for name in names) == 10
+
+
+def test_a_last_epoch_without_a_fitness_is_not_blamed_on_the_targets(tmp_path, capsys):
+    metric = MeanAP(fitness_weights={"precision": 1})
+    fit(tmp_path, ours(metric=metric), model=Peaked(peak=-2))  # it ends with no detections
+    assert "or the last has no fitness" in capsys.readouterr().out
