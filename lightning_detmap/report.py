@@ -124,6 +124,9 @@ class Report:
     def __getitem__(self, name: str) -> float:
         return self.fitness_error if name == "fitness_error" else self.scores[name]
 
+    def __contains__(self, name: object) -> bool:
+        return name == "fitness_error" or name in self.scores
+
     def __repr__(self) -> str:
         summary = self.summary()
         footer = "" if math.isnan(self.fitness_error) else f"\n{fitness_line(summary)}"

@@ -35,6 +35,10 @@ def test_plain_data(report):
     assert [row["map"] for row in report.to_rows()] == [pytest.approx(2 / 3), 0, None]
 
 
+def test_which_scores_it_has(report):
+    assert [name in report for name in ("map", "fitness_error", "map_90")] == [True, True, False]
+
+
 def test_counts(report):
     hits, false = report.counts(np.array([0, 0.6, 1]))
     assert (hits[0].tolist(), false[0].tolist()) == ([2, 1, 0], [1, 1, 0])
