@@ -9,6 +9,7 @@ from typing import Any
 import fsspec
 from PIL import Image
 from pytorch_lightning import Trainer
+from pytorch_lightning.loggers import Logger
 
 from lightning_detmap.callbacks.failures import optional_work
 from lightning_detmap.callbacks.internals import is_a
@@ -45,11 +46,17 @@ def log_figure(trainer: Trainer, tag: str, step: int, figure: EncodedFigure) -> 
             elif is_a(logger, "MLFlowLogger"):
                 logger.experiment.log_image(logger.run_id, _decoded(figure), artifact_file=name)
             else:
-                root = logger.save_dir or trainer.default_root_dir
-                folder = logger.log_dir or f"{root}/{logger.name}/{logger.version}"
-                files, path = fsspec.url_to_fs(f"{folder}/figures/{name}")
+                files, path = fsspec.url_to_fs(f"{run_folder(trainer, logger)}/figures/{name}")
                 files.makedirs(path.rpartition("/")[0], exist_ok=True)
                 files.pipe_file(path, figure.png)
+
+
+def run_folder(trainer: Trainer, logger: Logger | None) -> str:
+    """Where Lightning puts this logger's run, and by default its checkpoints."""
+    if logger is None:
+        return trainer.default_root_dir
+    root = logger.save_dir or trainer.default_root_dir
+    return logger.log_dir or f"{root}/{logger.name}/{logger.version}"
 
 
 def _decoded(figure: EncodedFigure) -> Image.Image:

@@ -17,6 +17,7 @@ from lightning_detmap.callbacks.logging.console import print_best, print_latest,
 from lightning_detmap.callbacks.logging.diagnostics import Diagnostics, warn
 from lightning_detmap.callbacks.logging.figures import log_figures
 from lightning_detmap.callbacks.logging.gallery import Gallery
+from lightning_detmap.callbacks.logging.loggers import run_folder
 from lightning_detmap.callbacks.logging.predictions import write_predictions
 from lightning_detmap.callbacks.logging.renderer import FigureRenderer
 from lightning_detmap.callbacks.logging.scalars import ScalarLog
@@ -85,7 +86,9 @@ class Output:
         if not trainer.is_global_zero:
             return
         self.prediction_files = [
-            write_predictions(trainer, loader.keys.group, loader.records)
+            write_predictions(
+                run_folder(trainer, trainer.logger), loader.keys.group, loader.records
+            )
             for loader in epoch.loaders
             if loader.records
         ]

@@ -5,7 +5,6 @@ import json
 from typing import Any
 
 import fsspec
-from pytorch_lightning import Trainer
 
 from lightning_detmap.inputs.adapters.coco_writer import coco_entries, stated_image_id
 from lightning_detmap.inputs.fields import Annotations
@@ -25,10 +24,8 @@ def encoded_predictions(preds: Annotations, targets: Annotations, settings: Sett
     ]
 
 
-def write_predictions(trainer: Trainer, group: str, records: MatchRecords) -> str:
-    """Into the first logger's folder, beside any earlier file. Returns the path."""
-    logger = trainer.logger
-    folder = (logger and (logger.log_dir or logger.save_dir)) or trainer.default_root_dir
+def write_predictions(folder: str, group: str, records: MatchRecords) -> str:
+    """Beside any earlier file. Returns the path."""
     stem = f"{folder}/{as_file_name(group)}_predictions"
     files, _ = fsspec.url_to_fs(stem)
     paths = (f"{stem}{f'-v{n}' if n else ''}.json" for n in itertools.count())

@@ -226,3 +226,11 @@ def test_saved_predictions_hold_each_image_once(tmp_path):
         mean_ap(*MeanAP.coco_to_tm(path, tmp_path / "rank0_target.json"), box_format="xywh").scores
         == EXPECTED
     )
+
+
+def test_each_run_has_its_own_predictions(tmp_path, offline_wandb):
+    logger = pl.loggers.WandbLogger(save_dir=tmp_path, project="boxes", id="one", offline=True)
+    callback = ours(save_predictions=True)
+    make_trainer(tmp_path, callback, logger=logger).test(Replay(), loader(*IMAGES), verbose=False)
+    logger.experiment.finish()
+    assert callback.prediction_files == [f"{tmp_path}/boxes/one/test_predictions.json"]
