@@ -87,7 +87,7 @@ class MeanAPCallback(MeanAPMonitor, internals.ModelCheckpoint):
         filename = filename or as_file_name(prefix) + "best-{epoch}-{step}"
         for name in checkpoint_options.keys() & inspect.signature(MeanAP).parameters.keys():
             raise TypeError(f"`{name}` belongs to the metric: pass `metric=MeanAP({name}=...)`")
-        own_keys = LoaderKeys.of_validation_key(monitor, self._scorer.settings, prefix)
+        own_keys = LoaderKeys.of_validation_key(monitor, self._factory.settings, prefix)
         if auto_insert_metric_name is None:
             fields = [field or "" for _, field, _, _ in string.Formatter().parse(filename)]
             auto_insert_metric_name = "/" not in "".join(fields)

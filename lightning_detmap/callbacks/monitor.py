@@ -16,9 +16,9 @@ from lightning_detmap.callbacks.checkpoints.record import (
 from lightning_detmap.callbacks.checkpoints.search import BestSearch
 from lightning_detmap.callbacks.checkpoints.state import State, read_state
 from lightning_detmap.callbacks.loaders.batch_reader import Sources
+from lightning_detmap.callbacks.loaders.epoch_factory import EpochFactory
 from lightning_detmap.callbacks.loaders.loop import EvaluationLoop
-from lightning_detmap.callbacks.loaders.scorer import Scorer
-from lightning_detmap.callbacks.logging.output import Output
+from lightning_detmap.callbacks.logging.epoch_logger import EpochLogger
 from lightning_detmap.inputs.class_names import ClassNames, read_class_names
 from lightning_detmap.metric import MeanAP
 from lightning_detmap.report import Report
@@ -71,12 +71,12 @@ class MeanAPMonitor(internals.Callback):
         sources = Sources(
             extract, predict, [read_from] if isinstance(read_from, str) else read_from
         )
-        self._scorer = Scorer(
+        self._factory = EpochFactory(
             metric, sources, prefix, confusion_matrix, error_analysis, save_predictions
         )
-        self.metric = self._scorer.metric
+        self.metric = self._factory.metric
         self._search = BestSearch()
-        self._output = Output(prefix, figures_every, print_table)
+        self._logger = EpochLogger(prefix, figures_every, print_table)
         self._epoch: Any = None  # an EvaluationEpoch, while one runs
 
     @property
@@ -101,7 +101,7 @@ class MeanAPMonitor(internals.Callback):
     @property
     def prediction_files(self) -> list[str]:
         """On rank 0, the files that `save_predictions` wrote last, by loader."""
-        return self._output.prediction_files
+        return self._logger.prediction_files
 
     @property
     @override
@@ -118,32 +118,34 @@ class MeanAPMonitor(internals.Callback):
         internals.surround_evaluations(trainer, _around_evaluation)
         internals.after_checkpoint_hooks(trainer, _add_records)
         internals.before_weights_load(trainer, _note_file_under_test)
-        self._output.begin_stage(trainer, stage)
+        self._logger.begin_stage(trainer, stage)
 
     @override
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        self._output.renderer.collect()
+        self._logger.renderer.collect()
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._output.renderer.finish()  # the user may close a logger in `on_fit_end`
+        self._logger.renderer.finish()  # the user may close a logger in `on_fit_end`
 
     @override
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        self._output.renderer.finish()
+        self._logger.renderer.finish()
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._output.end_stage(trainer, stage, self._search)
+        self._logger.end_stage(trainer, stage, self._search)
 
     # A validation or test
 
     @contextmanager
     def _around_evaluation(self, trainer: Trainer, loop: EvaluationLoop) -> Iterator[None]:
         self._search.begin_evaluation(trainer)
-        self._epoch = self._scorer.new_epoch(trainer, loop, self._output.begin_epoch(trainer, loop))
+        self._epoch = self._factory.new_epoch(
+            trainer, loop, self._logger.begin_epoch(trainer, loop)
+        )
         try:
             note_weights = partial(self._note_weights, trainer)
             with internals.before_each_step(trainer, note_weights), self._epoch.reading():
@@ -153,7 +155,7 @@ class MeanAPMonitor(internals.Callback):
                 self.on_validation_end(trainer, trainer.lightning_module)
             if trainer.state.fn == "fit" and not trainer.sanity_checking:
                 self._search.after_validation(trainer, self._epoch)
-                self._output.write_best(trainer, self._epoch, self.best_record)
+                self._logger.write_best(trainer, self._epoch, self.best_record)
         finally:
             self._epoch.free_device()
             self._epoch = None
@@ -191,7 +193,7 @@ class MeanAPMonitor(internals.Callback):
         confidences = self._search.history.confidences_for(epoch) if trainer.testing else {}
         epoch.finish(self.class_names, confidences)
         if not trainer.sanity_checking:
-            self._output.publish(trainer, epoch, self.class_names)
+            self._logger.publish(trainer, epoch, self.class_names)
         if epoch.is_complete:
             self.reports = [loader.reports for loader in epoch.loaders]
             if not trainer.testing:
@@ -200,7 +202,7 @@ class MeanAPMonitor(internals.Callback):
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._epoch.is_complete:
-            self._output.write(trainer, self._epoch)
+            self._logger.write(trainer, self._epoch)
 
     on_test_batch_start = on_validation_batch_start
     on_test_batch_end = on_validation_batch_end

@@ -37,7 +37,7 @@ class GeometryOptions:
 
 
 class NeedsOptions(ValueError):
-    """From a field's `mend`, for input that says itself that other options apply to it."""
+    """From a field's `convert`, for input that says itself that other options apply to it."""
 
     def __init__(self, message: str, options: GeometryOptions) -> None:
         super().__init__(message)

@@ -70,7 +70,7 @@ class BoxGeometry(Geometry[Boxes]):
     @override
     def fields(self) -> Sequence[Field]:
         return [
-            Field("boxes", (4,), (side,), mend=partial(self._in_format_of, side), advice=_ADVICE)
+            Field("boxes", (4,), (side,), convert=partial(self._in_format_of, side), advice=_ADVICE)
             for side in SIDES
         ]
 

@@ -63,7 +63,7 @@ class KeypointGeometry(Geometry[Poses]):
         points = Field(
             "keypoints",
             (len(self._sigmas) if self._sigmas else "K", 3),
-            mend=self._with_visibility,
+            convert=self._with_visibility,
             advice="For another number of points, give a sigma for each in `keypoint_sigmas`.",
         )
         return [points, *(replace(field, optional=True) for field in self._boxes.fields())]

@@ -57,7 +57,7 @@ class RotatedGeometry(Geometry[Quadrilaterals]):
                 "boxes",
                 (8,),
                 (side,),
-                mend=partial(self._as_corners, side),
+                convert=partial(self._as_corners, side),
                 advice=self._advice(side),
             )
             for side in SIDES

@@ -26,7 +26,7 @@ class Field:
         row_shape: Of one object's value. Text stands for a length that may be anything.
         sides: Whose dicts have it.
         optional: It is zero in the images that lack it.
-        mend: `(value as given, its tensor) -> tensor`, before the shape is checked. The fast
+        convert: `(value as given, its tensor) -> tensor`, before the shape is checked. The fast
             reader calls it with None for a whole batch, and only if the shape does not fit. It
             declines tensor subclasses, since they may state a format of their own.
         advice: Goes after the error for a wrong shape.
@@ -41,7 +41,7 @@ class Field:
     row_shape: tuple[int | str, ...] = ()
     sides: tuple[Side, ...] = SIDES
     optional: bool = False
-    mend: Callable[[Any, Tensor], Tensor] | None = None
+    convert: Callable[[Any, Tensor], Tensor] | None = None
     advice: str = ""
     per_image: bool = False
     pack: Callable[[list[Tensor], list[Tensor]], tuple[list, list]] | None = None

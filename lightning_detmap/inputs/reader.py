@@ -1,7 +1,7 @@
 """Users' per-image dicts -> a checked `Batch` that shares no memory with them.
 
 The fast reader here costs one `torch.cat` per field and no wait for the device. It runs for every
-batch, and its Python overhead is most of a small batch's cost. `mending` reads what it declines.
+batch, and its Python overhead is most of a small batch's cost. `slow_reader` reads the rest.
 """
 
 from collections.abc import Sequence
@@ -19,8 +19,8 @@ from lightning_detmap.inputs.fields import (
     widen,
 )
 from lightning_detmap.inputs.label_lists import read_label_lists
-from lightning_detmap.inputs.mending import FieldReader
 from lightning_detmap.inputs.sample_ids import SampleIds, read_ids
+from lightning_detmap.inputs.slow_reader import FieldReader
 from lightning_detmap.inputs.subsets import Subsets, read_subsets
 from lightning_detmap.rules.settings import Settings
 
@@ -94,12 +94,12 @@ def _read_fast(images: Annotations, fields: Sequence[Field]) -> Objects | None:
             shape = column.shape
             if shape[0] != total or (len(parts) > 1 and not _have_counts(parts, counts, shape)):
                 return None
-            if field.mend and {*map(type, parts)} != _PLAIN:
+            if field.convert and {*map(type, parts)} != _PLAIN:
                 return None
             if column.dtype not in _WIDE_FLOATS or column.requires_grad:
                 column = _widened(column, parts, field)
             if shape != (total, *field.row_shape):
-                column = field.mend(None, column) if field.mend else column
+                column = field.convert(None, column) if field.convert else column
                 if len(column) != total or not field.fits(column.shape[1:]):
                     return None
             columns[field.key] = column

@@ -6,11 +6,11 @@ import torch
 
 from lightning_detmap.inputs.batch import Batch
 from lightning_detmap.matching.batches import match_batches
+from lightning_detmap.matching.waiting import WaitingBatches
 from lightning_detmap.ops.devices import working_device
 from lightning_detmap.ops.threads import engine_mode, in_parallel
 from lightning_detmap.rules.settings import Settings
 from lightning_detmap.state.records import MatchRecords, join_records
-from lightning_detmap.state.waiting import WaitingBatches
 
 # Matching is hundreds of small operations and some waits for the device, so it runs rarely.
 MATCH_AT_COST = 1 << 20

@@ -22,7 +22,7 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from benchmarks.workloads import generated
 from lightning_detmap import MeanAP, MeanAPCallback, MeanAPMonitor, figures, mean_ap
-from lightning_detmap.callbacks.loaders.outputs import StepOutput
+from lightning_detmap.callbacks.loaders.step_output import StepOutput
 from lightning_detmap.callbacks.logging import figures as logged_figures
 from lightning_detmap.callbacks.logging.gallery import Gallery
 from lightning_detmap.figures.canvas import render

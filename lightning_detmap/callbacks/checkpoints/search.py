@@ -6,7 +6,7 @@ from typing import Any
 
 from pytorch_lightning import Trainer
 
-from lightning_detmap.callbacks.checkpoints.data import DataFacts, data_facts, stable_facts
+from lightning_detmap.callbacks.checkpoints.data_facts import DataFacts, data_facts, stable_facts
 from lightning_detmap.callbacks.checkpoints.history import ValidationHistory
 from lightning_detmap.callbacks.checkpoints.record import (
     FORMAT_VERSION,

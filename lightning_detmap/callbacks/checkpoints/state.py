@@ -17,7 +17,7 @@ Both callbacks store:
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_detmap.callbacks.checkpoints.data import data_facts, stable_facts
+from lightning_detmap.callbacks.checkpoints.data_facts import data_facts, stable_facts
 from lightning_detmap.callbacks.checkpoints.record import RECORD_KEY, check_version
 
 State = dict[str, Any]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pytorch_lightning import Trainer
 
 from lightning_detmap.callbacks.loaders.metric_input import InputLayout, MetricInput
-from lightning_detmap.callbacks.loaders.outputs import StepOutput, UnreadableOutput, read_output
+from lightning_detmap.callbacks.loaders.step_output import StepOutput, UnreadableOutput, read_output
 
 
 class Sources(NamedTuple):

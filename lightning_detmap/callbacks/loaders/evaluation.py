@@ -10,7 +10,7 @@ from lightning_detmap.analysis.influence import standard_error
 from lightning_detmap.callbacks.failures import optional_work
 from lightning_detmap.callbacks.loaders.identity import Identities, identify
 from lightning_detmap.callbacks.loaders.metric_input import InputLayout
-from lightning_detmap.callbacks.loaders.outputs import StepOutput
+from lightning_detmap.callbacks.loaders.step_output import StepOutput
 from lightning_detmap.callbacks.loaders.tracking import ImageSource, LoadedSamples, LoaderTracker
 from lightning_detmap.callbacks.logging.gallery import Gallery, KeptImage
 from lightning_detmap.callbacks.logging.keys import LoaderKeys

@@ -11,7 +11,7 @@ from pytorch_lightning import Trainer
 from torch import Tensor
 
 from lightning_detmap.callbacks.internals import callbacks_of, is_a, replaced
-from lightning_detmap.callbacks.loaders.outputs import StepOutput
+from lightning_detmap.callbacks.loaders.step_output import StepOutput
 from lightning_detmap.geometry.base import GeometryOptions
 from lightning_detmap.inputs.containers import per_image
 from lightning_detmap.inputs.sample_ids import read_ids

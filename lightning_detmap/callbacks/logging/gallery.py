@@ -8,7 +8,7 @@ import numpy as np
 from pytorch_lightning.utilities import move_data_to_device
 
 from lightning_detmap.callbacks.loaders.collation import rows_behind
-from lightning_detmap.callbacks.loaders.outputs import StepOutput
+from lightning_detmap.callbacks.loaders.step_output import StepOutput
 from lightning_detmap.callbacks.logging.pictures import Picture, images_of, in_frame, picture_of
 from lightning_detmap.figures.images import DrawnImage, DrawnObject
 from lightning_detmap.inputs.batch import Batch

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_detmap.callbacks.loaders.outputs import batch_targets
+from lightning_detmap.callbacks.loaders.step_output import batch_targets
 from lightning_detmap.figures.images import PANEL_PIXELS
 from lightning_detmap.inputs.fields import as_tensor
 

@@ -15,9 +15,9 @@ from lightning_detmap.inputs.batch import join_objects
 from lightning_detmap.inputs.containers import per_image
 from lightning_detmap.inputs.fields import AREA, SCORES, Annotations, Field, Side
 from lightning_detmap.inputs.label_lists import read_label_lists
-from lightning_detmap.inputs.mending import FieldReader
 from lightning_detmap.inputs.reader import read_side
 from lightning_detmap.inputs.sample_ids import SampleId, read_ids
+from lightning_detmap.inputs.slow_reader import FieldReader
 from lightning_detmap.matching.prepared import PreparedObjects
 from lightning_detmap.rules.settings import Settings
 

@@ -6,7 +6,7 @@ import torch
 from torchvision.ops import box_convert
 
 from lightning_detmap import MeanAP, from_huggingface, mean_ap
-from lightning_detmap.callbacks.loaders.outputs import StepOutput
+from lightning_detmap.callbacks.loaders.step_output import StepOutput
 from lightning_detmap.callbacks.logging.gallery import Gallery
 
 

@@ -1,4 +1,4 @@
-"""The mending reader: image by image, it tidies what it can and says what is wrong otherwise."""
+"""The slow reader: image by image, it tidies what it can and says what is wrong otherwise."""
 
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
@@ -60,8 +60,8 @@ class FieldReader:
         value = self._tensor(image, field)
         if count == 0 == value.numel():
             return value.reshape(0, *field.fixed_row_shape)
-        if field.mend:
-            value = field.mend(self._images[image][field.key], value)
+        if field.convert:
+            value = field.convert(self._images[image][field.key], value)
         wanted = (count, *field.row_shape)
         if (reshaped := _reshaped(value, count, field)) is None:
             shape = str(wanted).replace("'", "")

@@ -1,4 +1,4 @@
-"""The callback's arguments that decide the scores, and the objects that an epoch needs for them."""
+"""Makes each `EvaluationEpoch`, from the callback's arguments that decide the scores."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +19,7 @@ from lightning_detmap.metric import MeanAP
 from lightning_detmap.rules.scores import defined_scores
 
 
-class Scorer:
+class EpochFactory:
     def __init__(
         self,
         metric: MeanAP | None,

@@ -1,4 +1,4 @@
-"""`Output`: when the loggers, the drawing process and the console get what."""
+"""`EpochLogger`: when the loggers, the drawing process and the console get what."""
 
 from collections.abc import Mapping
 
@@ -23,7 +23,7 @@ from lightning_detmap.callbacks.logging.renderer import FigureRenderer
 from lightning_detmap.callbacks.logging.scalars import ScalarLog
 
 
-class Output:
+class EpochLogger:
     def __init__(self, prefix: str, figures_every: int, print_table: bool) -> None:
         if not isinstance(figures_every, int | np.integer) or figures_every < 0:
             raise ValueError(f"Expected `figures_every` to be 0, 1, 2..., not {figures_every!r}")

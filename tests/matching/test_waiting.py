@@ -4,8 +4,8 @@ import torch
 
 from lightning_detmap import mean_ap
 from lightning_detmap.inputs.reader import read_batch
+from lightning_detmap.matching import waiting
 from lightning_detmap.metric import MeanAP
-from lightning_detmap.state import waiting
 from tests.scenes import add_masks, assert_same, convert, fed, pred, random_images, target
 
 
