@@ -82,19 +82,19 @@ def compare(a: Report | str | PathLike[str], b: Report | str | PathLike[str]) ->
 
 def compare_records(a: Mapping[str, Any], b: Mapping[str, Any]) -> Comparison:
     """From two checkpoint records, of any version."""
-    ours, theirs = a.get("comparison"), b.get("comparison")
+    of_a, of_b = a.get("comparison"), b.get("comparison")
     rules = [
         {key: one[key] for key in _RULE} | one.get("comparison", {}).get("rule", {})
         for one in (a, b)
     ]
-    # A version 1 record lacks the later keys.
-    for key in rules[0] | rules[1] if ours and theirs else _RULE:
+    keys = rules[0] | rules[1] if of_a and of_b else _RULE  # version 1 lacks the others
+    for key in keys:
         if rules[0].get(key) != rules[1].get(key):
             raise ValueError(
                 f"Can't compare scores by different rules: {key} is "
                 f"{rules[0].get(key)!r:.80} for A, and {rules[1].get(key)!r:.80} for B"
             )
-    if _counts(a) != _counts(b) or (ours and theirs and ours["images"] != theirs["images"]):
+    if _counts(a) != _counts(b) or (of_a and of_b and of_a["images"] != of_b["images"]):
         raise ValueError(
             f"Can't compare scores on different images: A has {_counts(a)[0]} and B has "
             f"{_counts(b)[0]}, and their sample ids or their targets differ. If only the order "
@@ -104,10 +104,10 @@ def compare_records(a: Mapping[str, Any], b: Mapping[str, Any]) -> Comparison:
     if None in fitnesses:
         raise ValueError(f"Can't compare, since {'AB'[fitnesses.index(None)]} has no fitness")
     error, why = math.nan, "a record of format version 1 has no values per image"
-    if ours and theirs:
+    if of_a and of_b:
         why = "that needs three images with targets, and a fitness that weighs only AP"
-        if ours["influence"] is not None and theirs["influence"] is not None:
-            error, why = standard_error(np.subtract(theirs["influence"], ours["influence"])), ""
+        if of_a["influence"] is not None and of_b["influence"] is not None:
+            error, why = standard_error(np.subtract(of_b["influence"], of_a["influence"])), ""
     before, after = _class_aps(a), _class_aps(b)
     changes = {name: ap - before[label][1] for label, (name, ap) in after.items()}
     return Comparison(fitnesses[1] - fitnesses[0], error, changes, why)

@@ -193,8 +193,7 @@ class MeanAP(Metric):
         Raises:
             ValueError: If a field is missing or has the wrong shape. Nothing is added then.
         """
-        if self._is_synced:
-            raise TorchMetricsUserError("The metric is synced: call `unsync()` before adding to it")
+        self._refuse_if_synced()
         batch = self._evaluator.add(preds, target, sample_ids, subsets)
         self._count_update()
         if self.warn_on_many_detections and "cap" not in self._warned:
@@ -204,8 +203,7 @@ class MeanAP(Metric):
     @override
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Add a batch as `update` does, and return what `compute` gives for that batch alone."""
-        if self._is_synced:
-            raise TorchMetricsUserError("The metric is synced: call `unsync()` before adding to it")
+        self._refuse_if_synced()
         before, epoch = dict(vars(self)), self._evaluator
         try:
             self._forward_cache = self._forward_reduce_state_update(*args, **kwargs)
@@ -289,6 +287,10 @@ class MeanAP(Metric):
                 "`metric.tm_to_coco(name, preds, target)`"
             )
         write_coco(name, preds, target, self.settings)
+
+    def _refuse_if_synced(self) -> None:
+        if self._is_synced:
+            raise TorchMetricsUserError("The metric is synced: call `unsync()` before adding to it")
 
     def _count_update(self) -> None:
         # Module.__setattr__ would take a fifth of a small update.

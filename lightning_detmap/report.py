@@ -305,7 +305,10 @@ def _plain(value: Any) -> Any:
         return [plain_number(one) for one in value.tolist()]
     if isinstance(value, list):
         return [_plain(one) for one in value]
-    fields = vars(value) if is_dataclass(value) else getattr(value, "_asdict", lambda: value)()
-    if isinstance(fields, dict):
-        return {name: _plain(one) for name, one in fields.items()}
+    if is_dataclass(value):
+        return _plain(vars(value))
+    if hasattr(value, "_asdict"):  # a named tuple
+        return _plain(value._asdict())
+    if isinstance(value, dict):
+        return {name: _plain(one) for name, one in value.items()}
     return plain_number(value)

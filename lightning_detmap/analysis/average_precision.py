@@ -25,24 +25,27 @@ def class_quantities(
     """What a `ScoreSpec` names: (ranges or caps, thresholds, classes), NaN without targets."""
     rules, ranges, classes = ranking.bits.rules, ranking.bits.ranges, ranking.classes.shape[0]
 
-    def within(share: range) -> list[Tensor]:
-        traced = trace(share)
-        tables = [average_precision(traced.curves, rules), traced.curves.recall()]
-        by_range = [one.unflatten(1, (len(share), classes)).transpose(0, 1) for one in tables]
-        if share.start == 0 and rules.caps:
-            by_range.append(_recall_within_caps(traced, ranking.turn, rules)[..., :classes])
-        return by_range
+    def within(chunk: range) -> dict[str, Tensor]:
+        traced = trace(chunk)
+        tables = {"ap": average_precision(traced.curves, rules), "recall": traced.curves.recall()}
+        for name, table in tables.items():
+            tables[name] = table.unflatten(1, (len(chunk), classes)).transpose(0, 1)
+        tables["capped_recall"] = tables["recall"][:0]
+        if chunk.start == 0 and rules.caps:  # only over all areas
+            by_cap = _recall_within_caps(traced, ranking.turn, rules)
+            tables["capped_recall"] = by_cap[..., :classes]
+        return tables
 
     work, device = ranking.order.shape[0], ranking.order.device
-    shares = [range(ranges)]
+    chunks = [range(ranges)]
     if work > at_once(device, _PLACES_AT_ONCE):  # apart, they need less memory
-        shares = [range(i, i + 1) for i in range(ranges)]
+        chunks = [range(i, i + 1) for i in range(ranges)]
     elif ranges > 1 and thread_count(device, work) > 1:
-        shares = [range(1), range(1, ranges)]  # which are about equal work
-    parts = in_parallel(within, shares, device, work)
-    tables = [part[i] for i in range(3) for part in parts if i < len(part)]
-    split = np.split(torch.cat(tables).cpu().numpy(), [ranges, 2 * ranges])
-    return dict(zip(["ap", "recall", "capped_recall"], split, strict=True))
+        chunks = [range(1), range(1, ranges)]  # which are about equal work
+    parts = in_parallel(within, chunks, device, work)
+    names = list(parts[0])
+    joined = torch.cat([part[name] for name in names for part in parts])  # for one copy to the host
+    return dict(zip(names, np.split(joined.cpu().numpy(), [ranges, 2 * ranges]), strict=True))
 
 
 def precision_on_grid(curves: Curves, rules: EvalProtocol) -> Tensor:

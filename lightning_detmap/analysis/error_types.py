@@ -19,7 +19,7 @@ from lightning_detmap.results import ErrorBreakdown
 from lightning_detmap.rules.scores import defined_mean
 from lightning_detmap.state.records import ErrorType
 
-_FALSE_POSITIVES = list(ErrorType)[1:-1]
+_FALSE_POSITIVES = [one for one in ErrorType if one not in (ErrorType.NONE, ErrorType.INVALID)]
 
 
 class _Fixed(NamedTuple):

@@ -70,9 +70,9 @@ class ConfidenceSweep:
         high, low = (
             lookup(confidences, self.starts[:-1, None] + count) for count in (above, below)
         )
-        share = ((high - thresholds) / (high - low)).nan_to_num_(0, 0, 0)
+        fraction = ((high - thresholds) / (high - low)).nan_to_num_(0, 0, 0)
         ends = zip(*map(self._precision_and_recall, (above, below)), strict=True)
-        precision, recall = (start.lerp_(end, share) for start, end in ends)
+        precision, recall = (start.lerp_(end, fraction) for start, end in ends)
         if not hold_top:
             precision.masked_fill_((kept == 0) & (sizes > 0), 1)
             recall.masked_fill_(kept == 0, 0)

@@ -85,7 +85,8 @@ class MeanAPCallback(MeanAPMonitor, internals.ModelCheckpoint):
         )
         monitor = monitor or f"{prefix}val/fitness"
         filename = filename or as_file_name(prefix) + "best-{epoch}-{step}"
-        for name in checkpoint_options.keys() & inspect.signature(MeanAP).parameters.keys():
+        if misplaced := checkpoint_options.keys() & inspect.signature(MeanAP).parameters.keys():
+            name = min(misplaced)
             raise TypeError(f"`{name}` belongs to the metric: pass `metric=MeanAP({name}=...)`")
         own_keys = LoaderKeys.of_validation_key(monitor, self._factory.settings, prefix)
         if auto_insert_metric_name is None:

@@ -173,8 +173,8 @@ def _look_then_load(load: Callable, trainer: Trainer, look: Callable) -> None:
 # Loaders
 
 
-def intercepted_draw(wrapper: Any, choose: Callable[[list], list]) -> AbstractContextManager:
-    """Pass what Lightning's `DistributedSamplerWrapper` draws from a sampler through `choose`."""
+def intercepted_sampling(wrapper: Any, choose: Callable[[list], list]) -> AbstractContextManager:
+    """Pass what Lightning's `DistributedSamplerWrapper` gets from a sampler through `choose`."""
     source = wrapper.dataset
 
     def reset() -> None:
@@ -278,5 +278,6 @@ def name_fields(callback: ModelCheckpoint, trainer: Trainer) -> dict[str, Any]:
 
 def announce_save(callback: ModelCheckpoint, trainer: Trainer) -> None:
     callback._last_global_step_saved = trainer.global_step
-    for logger in trainer.loggers if trainer.is_global_zero else ():
-        logger.after_save_checkpoint(weakref.proxy(callback))
+    if trainer.is_global_zero:
+        for logger in trainer.loggers:
+            logger.after_save_checkpoint(weakref.proxy(callback))

@@ -250,6 +250,9 @@ def _add_records(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
 
 
 def _note_file_under_test(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-    for monitor in _monitors(trainer) if trainer.state.fn != "fit" else ():
-        key = monitor.state_key
-        monitor._search.note_file_under_test(checkpoint.get(key), read_state(checkpoint, key) or {})
+    if trainer.state.fn != "fit":
+        for monitor in _monitors(trainer):
+            key = monitor.state_key
+            monitor._search.note_file_under_test(
+                checkpoint.get(key), read_state(checkpoint, key) or {}
+            )

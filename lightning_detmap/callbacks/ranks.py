@@ -12,7 +12,7 @@ from lightning_detmap.state.exchange import gather_bytes
 T = TypeVar("T")
 
 
-def share(trainer: Trainer, value: T) -> list[T]:
+def all_gather(trainer: Trainer, value: T) -> list[T]:
     """Each rank's value."""
     if trainer.world_size == 1:
         return [value]
@@ -25,9 +25,10 @@ def together(trainer: Trainer, work: Callable[[], T]) -> list[T]:
     try:
         result = work()
     except Exception as error:
-        share(trainer, (None, f"On rank {trainer.global_rank}: {type(error).__name__}: {error}"))
+        failure = f"On rank {trainer.global_rank}: {type(error).__name__}: {error}"
+        all_gather(trainer, (None, failure))
         raise
-    results = share(trainer, (result, ""))
+    results = all_gather(trainer, (result, ""))
     for _, failure in results:
         if failure:
             raise OSError(failure)

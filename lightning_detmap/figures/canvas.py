@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from lightning_detmap.figures.data import Plottable
-from lightning_detmap.ops.text import kept_apart, printable
+from lightning_detmap.ops.text import made_unique, printable
 
 BLUE, ORANGE, GREEN, RED, GREY = "#1f6fb4", "#e8890c", "#1e9e57", "#d62f2f", "#9aa0a6"
 _BASE_FONT = "DejaVu Sans"
@@ -53,7 +53,7 @@ def short_names(report: Plottable) -> list[str]:
     """For each class, a short and distinct name that the installed fonts can show."""
     _, missing = _fonts_for(_characters(report))
     names = [_shorten(_spell_out(printable(name), missing)) for name in report.names]
-    return kept_apart(names, report.classes.tolist())
+    return made_unique(names, report.classes.tolist())
 
 
 def shown_text(text: str) -> str:

@@ -67,12 +67,13 @@ def confusion_matrix(report: Plottable) -> Figure:
     labels = [*(names[index] for index in shown), "(background)"]
     margin = 0.35 + inches(labels, points)
     with canvas(report, margin + side + 1.1, margin + side + 0.75) as figure:
-        share = counts / np.maximum(totals, 1)[:, None]
+        fraction = counts / np.maximum(totals, 1)[:, None]
         axes = add_axes(figure, margin, margin, side, side)
         axes.set(xlim=(0, size), ylim=(size, 0), xticks=[], yticks=[])
         axes.spines[:].set(visible=True, color="#bdc1c6")
         # The square root keeps a 5% confusion visible beside a 90% diagonal.
-        mesh = axes.pcolormesh(np.ma.masked_equal(share**0.5, 0), cmap="Blues", vmin=-0.1, vmax=1)
+        shades = np.ma.masked_equal(fraction**0.5, 0)
+        mesh = axes.pcolormesh(shades, cmap="Blues", vmin=-0.1, vmax=1)
         guides = np.r_[np.arange(0, size, 1 if size <= _MOST_NUMBERED else 5), size - 1]
         axes.hlines(guides, 0, size, color="#dadce0", lw=0.6)
         axes.vlines(guides, 0, size, color="#dadce0", lw=0.6)
@@ -80,18 +81,14 @@ def confusion_matrix(report: Plottable) -> Figure:
         for i, label in enumerate(labels):
             axes.text(-gap, i + 0.5, label, ha="right", va="center", size=points)
             axes.text(i + 0.5, size + gap, label, ha="center", va="top", size=points, rotation=90)
-        for row, column in np.argwhere(counts) if size <= _MOST_NUMBERED else ():
-            colour = "white" if share[row, column] > 0.35 else "black"
-            style = {
-                "size": min(12, 22 * side / size),
-                "color": colour,
-                "ha": "center",
-                "va": "center",
-            }
-            axes.text(column + 0.5, row + 0.5, str(counts[row, column]), style)
+        if size <= _MOST_NUMBERED:
+            style = {"size": min(12, 22 * side / size), "ha": "center", "va": "center"}
+            for row, column in np.argwhere(counts):
+                colour = "white" if fraction[row, column] > 0.35 else "black"
+                axes.text(column + 0.5, row + 0.5, str(counts[row, column]), style, color=colour)
         bar = figure.colorbar(mesh, cax=add_axes(figure, margin + side + 0.15, margin, 0.16, side))
         bar.set_ticks(
-            [share**0.5 for share in (0.01, 0.1, 0.25, 0.5, 1)],
+            [fraction**0.5 for fraction in (0.01, 0.1, 0.25, 0.5, 1)],
             labels=["1%", "10%", "25%", "50%", "100%"],
         )
         bar.ax.set_ylim(0, 1)

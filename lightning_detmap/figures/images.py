@@ -26,7 +26,7 @@ _STYLES = {
 
 
 class DrawnObject(NamedTuple):
-    outline: Outline  # in shares of the image's sides
+    outline: Outline  # in fractions of the image's sides
     label: int
     confidence: float | None
 

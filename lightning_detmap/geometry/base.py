@@ -111,7 +111,7 @@ class Geometry(ABC, Generic[S]):
     def similarity(self, pairs: ShapePairs[S], rules: EvalProtocol) -> Tensor:
         """(pairs,) from 0 to 1, in `rules.dtype`. It is what the IoU thresholds apply to."""
 
-    def window(self, shapes: S, side: Side, axis: int, threshold: float) -> Window | None:
+    def window(self, shapes: S, axis: int, threshold: float) -> Window | None:
         """On axis 0 or 1, to leave out pairs that can't match. Without one, all are compared."""
         return None
 

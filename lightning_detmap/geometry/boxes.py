@@ -100,13 +100,13 @@ class BoxGeometry(Geometry[Boxes]):
         return intersection_over_union(width.mul_(height), pairs, rules)
 
     @override
-    def window(self, shapes: Boxes, side: Side, axis: int, threshold: float) -> Window:
+    def window(self, shapes: Boxes, axis: int, threshold: float) -> Window:
         # The IoU along one axis is at least the boxes' own. So the shared length is at least
         # threshold / (1 + threshold) of both sides together, and the sides' middles overlap.
         low, high = (edge.double() for edge in shapes.edges(axis))
         high = high + self.protocol.extra_pixel if self.protocol.extra_pixel else high
-        share = threshold / (1 + threshold)
-        return Window(low.lerp(high, share), high.lerp(low, share))
+        fraction = threshold / (1 + threshold)
+        return Window(low.lerp(high, fraction), high.lerp(low, fraction))
 
     @override
     def invalid_targets(self) -> tuple[str, str]:

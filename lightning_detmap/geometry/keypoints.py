@@ -128,7 +128,7 @@ class KeypointGeometry(Geometry[Poses]):
         return torch.cat(sums).div_(take(counts, pairs.target)).nan_to_num_(0).to(rules.dtype)
 
     @override
-    def window(self, shapes: Poses, side: Side, axis: int, threshold: float) -> Window:
+    def window(self, shapes: Poses, axis: int, threshold: float) -> Window:
         """At least one labelled point must reach the threshold by itself."""
         axis = 1 - axis  # axis 1 prunes first, and people stand side by side
         low, high = shapes.extent[..., axis].double().T

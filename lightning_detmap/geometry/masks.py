@@ -145,7 +145,7 @@ class MaskGeometry(Geometry[Masks]):
         return intersection_over_union(shared, pairs, rules)
 
     @override
-    def window(self, shapes: Masks, side: Side, axis: int, threshold: float) -> Window:
+    def window(self, shapes: Masks, axis: int, threshold: float) -> Window:
         """Masks that overlap well have similar areas."""
         return Window(shapes.area * threshold, shapes.area)
 

@@ -73,8 +73,8 @@ class RotatedGeometry(Geometry[Quadrilaterals]):
 
         # The sides cross if neither diagonal cuts it into two triangles that turn the same way.
         whole = cross(0, 2, 1, 3)
-        shares = (cross(0, 1, 0, 2).div_(whole), cross(1, 2, 1, 3).div_(whole))
-        first, second = (share.sub_(0.5).abs_() <= 0.5 + 1e-9 for share in shares)
+        fractions = (cross(0, 1, 0, 2).div_(whole), cross(1, 2, 1, 3).div_(whole))
+        first, second = (fraction.sub_(0.5).abs_() <= 0.5 + 1e-9 for fraction in fractions)
         area = whole.abs_().div_(2)
         valid = (first | second) & (area > 0) & area.isfinite()
         (left, right), (top, bottom) = x.aminmax(dim=0), y.aminmax(dim=0)
@@ -100,7 +100,7 @@ class RotatedGeometry(Geometry[Quadrilaterals]):
         return intersection_over_union(shared, exact, rules).clamp_(max=1)
 
     @override
-    def window(self, shapes: Quadrilaterals, side: Side, axis: int, threshold: float) -> Window:
+    def window(self, shapes: Quadrilaterals, axis: int, threshold: float) -> Window:
         if self.protocol.rotated_similarity != "probiou":
             return Window(*shapes.edges(axis))
         # The distance in probiou is at least the centres' offset squared over 4 summed variances.

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from lightning_detmap.ops.text import kept_apart
+from lightning_detmap.ops.text import made_unique
 
 ClassNames = Sequence[Any] | Mapping[Any, Any]
 
@@ -32,5 +32,5 @@ def display_names(labels: Iterable[int], known: Mapping[int, str]) -> list[str]:
     labels = list(labels)
     names = {label: str(label) for label in labels}
     names |= {label: name for label, name in known.items() if name.strip()}
-    distinct = dict(zip(names, kept_apart(list(names.values()), list(names)), strict=True))
+    distinct = dict(zip(names, made_unique(list(names.values()), list(names)), strict=True))
     return [distinct[label] for label in labels]

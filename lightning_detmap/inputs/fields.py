@@ -85,7 +85,8 @@ def field_table(
 ) -> dict[Side, tuple[Field, ...]]:
     """Each side's fields besides the labels."""
     flags = [Field(rules.flag_key, sides=("target",), optional=True)] if rules.flag_key else []
-    fields = [*of_geometries, SCORES, AREA, RESULT_AREA, *flags, *LABEL_LISTS * rules.is_federated]
+    lists = LABEL_LISTS if rules.is_federated else ()
+    fields = [*of_geometries, SCORES, AREA, RESULT_AREA, *flags, *lists]
     # Where two geometries read one key, the one that requires it comes last and so decides.
     fields.sort(key=lambda field: not field.optional)
     return {

@@ -92,10 +92,8 @@ def _image_table(batch: PreparedBatch, ids: list[SampleId | None]) -> ImageTable
         numbers, has_id = torch.zeros_like(ones), torch.zeros_like(ones, dtype=torch.bool)
     else:
         listed = [one if isinstance(one, int) else 0 for one in ids]
-        numbers, known = integers(listed + [isinstance(one, int) for one in ids], ones.device).view(
-            2, -1
-        )
-        has_id = known.bool()
+        both = integers(listed + [isinstance(one, int) for one in ids], ones.device).view(2, -1)
+        numbers, has_id = both[0], both[1].bool()
     return ImageTable(ones, numbers, has_id, invalid(batch.detections), invalid(batch.targets))
 
 
@@ -121,8 +119,8 @@ def _detection_ranges(batch: PreparedBatch, mode: MatchMode, grouped: GroupedDet
     ranges.bitwise_or_(
         (~shapes.valid).to(ranges.dtype).mul_((1 << len(grouped.rules.area_bounds)) - 1)
     )
-    if mode.iou_type in batch.excused:
-        ranges *= ~batch.excused[mode.iou_type]
+    if mode.iou_type in batch.never_false:
+        ranges *= ~batch.never_false[mode.iou_type]
     return ranges.index_fill_(0, grouped.over_cap, 0)
 
 

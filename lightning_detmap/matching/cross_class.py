@@ -53,11 +53,11 @@ def cross_class_tables(
     nearest = (
         _NearestTargets(batch, grouped, rules.operating_iou) if settings.error_analysis else None
     )
-    if nearest:  # it takes note of each slice as that is drawn, so that none has to be kept
+    if nearest:  # it takes note of each slice as it goes by, so that none has to be kept
         slices = map(nearest.note, slices)
     if settings.confusion_matrix:
         confusions = _confusion_table(batch, grouped, slices)
-    for _ in slices:  # unless the confusion matrix has drawn them
+    for _ in slices:  # unless the confusion matrix has consumed them
         pass
     if not nearest:
         return CrossClassTables(confusions, None, None)
@@ -103,8 +103,8 @@ class _NearestTargets:
         # Among equally similar targets: the lowest label, then a counted one, then the first.
         by_label = targets.argsort(stable=True)
         ignored = ~batch.counted(grouped.geometry.iou_type)
-        label_rank = torch.searchsorted(take(targets, by_label), targets)
-        self._preferred = sort_order(label_rank, ignored.long())
+        label_order = torch.searchsorted(take(targets, by_label), targets)
+        self._preferred = sort_order(label_order, ignored.long())
         self._preference = torch.empty_like(targets).scatter_(
             0, self._preferred, positions(targets)
         )

@@ -16,7 +16,7 @@ from lightning_detmap.ops.runs import owners
 ImagesAndLabels = tuple[Tensor, Tensor]
 
 
-def verification(
+def federated_flags(
     detections: ImagesAndLabels,
     targets: ImagesAndLabels,
     columns: dict[str, Sequence[LabelLists]],

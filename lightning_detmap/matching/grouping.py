@@ -28,9 +28,7 @@ class GroupedDetections(NamedTuple):
 
     rows: Tensor  # (n,) of the batch
     may_match: Tensor  # (n,) bool: eligible, and within the cap
-    turn: (
-        Tensor | None
-    )  # (n,) within the cap's scope, where 0 chooses first. None if no cap needs it.
+    turn: Tensor | None  # (n,) 0 chooses first. None if no cap needs it.
     over_cap: Tensor  # rows of the batch that the detection cap drops
     groups: Groups
     shapes: Shapes  # of the whole batch
@@ -49,8 +47,8 @@ class GroupedDetections(NamedTuple):
     def windows(self, axis: int, threshold: float) -> tuple[Window, Window] | None:
         """The detections' and the targets'. A crowd can match from any distance."""
         window = partial(self.geometry.window, axis=axis, threshold=threshold)
-        ours = window(self.shapes, "preds") if threshold > 0 else None
-        if not ours or not (theirs := window(self.target_shapes, "target")):
+        ours = window(self.shapes) if threshold > 0 else None
+        if not ours or not (theirs := window(self.target_shapes)):
             return None
         if self.crowds is not None:
             low, high = theirs

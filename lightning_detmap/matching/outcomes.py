@@ -38,8 +38,8 @@ def match_outcomes(
             for words in match_groups(batch, grouped)[:3]
         )
         shown[torch.cat([grouped.rows[is_true | is_ignored], grouped.over_cap])] = False
-        if iou_type in batch.excused:
-            shown &= ~batch.excused[iou_type]
+        if iou_type in batch.never_false:
+            shown &= ~batch.never_false[iou_type]
         counted = batch.counted(iou_type)
         return MatchOutcomes(
             _given_rows(batch.detections, grouped.rows[is_true]),

@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_detmap.geometry.base import Shapes
 from lightning_detmap.inputs.batch import Batch, Objects
 from lightning_detmap.inputs.fields import AREA, RESULT_AREA, SCORES, ZERO_AREA, Field, Side
-from lightning_detmap.matching.federated import verification
+from lightning_detmap.matching.federated import federated_flags
 from lightning_detmap.matching.threshold_bits import area_ranges, in_all_areas
 from lightning_detmap.ops.codes import extremes
 from lightning_detmap.ops.devices import integers
@@ -33,13 +33,9 @@ class PreparedObjects:
 
     @classmethod
     def of(
-        cls, objects: Objects, side: Side, settings: Settings, known: tuple | None = None
+        cls, objects: Objects, side: Side, settings: Settings, counts: Tensor, span: tuple[int, int]
     ) -> "PreparedObjects":
-        """`known` may have its counts as a tensor, and its labels' extremes."""
-        counts, span = known or (
-            integers(objects.counts, objects.labels.device),
-            *extremes(objects.labels),
-        )
+        """`counts` are the objects' own as a tensor, and `span` is their labels' extremes."""
         shapes = {kind: one.shapes(objects, side) for kind, one in settings.geometries.items()}
         prepared = cls(
             counts, owners(counts, sum(objects.counts)), objects.labels, shapes, objects, span
@@ -86,11 +82,13 @@ class PreparedBatch:
     def __init__(self, batch: Batch, settings: Settings) -> None:
         """`batch` comes from `join_batches`."""
         self.settings = settings
-        ours, theirs = batch.detections, batch.targets
-        counts = integers(ours.counts + theirs.counts, ours.labels.device).view(2, len(ours.counts))
-        known = [*zip(counts, extremes(ours.labels, theirs.labels), strict=True)]
-        self.detections = PreparedObjects.of(ours, "preds", settings, known[0])
-        self.targets = PreparedObjects.of(theirs, "target", settings, known[1])
+        detections, targets = batch.detections, batch.targets
+        # Both sides together, since each of these waits for the device.
+        counts = integers(detections.counts + targets.counts, detections.labels.device)
+        counts = counts.view(2, len(targets.counts))
+        spans = extremes(detections.labels, targets.labels)
+        self.detections = PreparedObjects.of(detections, "preds", settings, counts[0], spans[0])
+        self.targets = PreparedObjects.of(targets, "target", settings, counts[1], spans[1])
         self.most_detections = max(batch.detections.counts, default=0)  # in one image
 
         flags = self.targets.column(settings.protocol.flag_key)
@@ -111,7 +109,7 @@ class PreparedBatch:
         self.confidences = scores.nan_to_num(-torch.inf, torch.inf, -torch.inf).add_(0)
         # By IoU type, (n,) bool: the detections that may match, and those that can't be false
         self.eligible = {kind: shapes.valid for kind, shapes in self.detections.shapes.items()}
-        self.excused: dict[str, Tensor] = {}
+        self.never_false: dict[str, Tensor] = {}
         self.image_turn = self._image_turn()
         if settings.protocol.is_federated:
             self._apply_federation()
@@ -150,13 +148,16 @@ class PreparedBatch:
             has_area = self._target_area(kind) > ZERO_AREA
             self.target_ranges[kind] *= has_area
             present = take(theirs.image, rows := nonzero(has_area)), take(theirs.labels, rows)
-            is_kept, is_lenient = verification(
+            is_kept, is_lenient = federated_flags(
                 (ours.image, ours.labels), present, theirs.given.columns, len(ours.counts)
             )
             is_kept &= (ours.area(kind, RESULT_AREA) > ZERO_AREA) | ~shapes.valid
             if self.image_turn is not None:
                 is_kept &= self.image_turn < self.settings.protocol.caps[-1]
-            self.eligible[kind], self.excused[kind] = shapes.valid & is_kept, is_lenient | ~is_kept
+            self.eligible[kind], self.never_false[kind] = (
+                shapes.valid & is_kept,
+                is_lenient | ~is_kept,
+            )
 
     def _target_area(self, iou_type: str) -> Tensor:
         exact = [kind for kind, one in self.settings.geometries.items() if one.has_exact_area]

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 
-def kept_apart(names: list[str], labels: Sequence[int], form: str = "{} ({})") -> list[str]:
+def made_unique(names: list[str], labels: Sequence[int], form: str = "{} ({})") -> list[str]:
     """Add the label to names that are equal."""
     while len(set(names)) < len(names):
         uses = Counter(names)

@@ -49,9 +49,9 @@ class MatchBuffer:
 
     def _match_waiting(self) -> None:
         if self._waiting:
-            shares, device = self._waiting.shares()
+            chunks, device = self._waiting.chunks()
             match = partial(match_batches, settings=self.settings, device=device)
-            for records in in_parallel(match, shares, device, self._waiting.cost):
+            for records in in_parallel(match, chunks, device, self._waiting.cost):
                 self._keep(records)
             self._waiting = WaitingBatches(self.settings.fields)
 

@@ -80,12 +80,12 @@ def unpack_records(data: Tensor, settings: Settings) -> MatchRecords:
             cursor += size + -size % _ALIGNMENT
     for version in range(header["version"], STATE_VERSION):
         MIGRATIONS[version](header, stored)
-    ours, theirs = _described(settings), header["settings"]
-    for name in ours | theirs:
-        if theirs.get(name) != ours.get(name):
+    current, saved = _described(settings), header["settings"]
+    for name in current | saved:
+        if saved.get(name) != current.get(name):
             raise ValueError(
-                f"Can't use a MeanAP state with {name}={theirs.get(name)} "
-                f"where {name}={ours.get(name)}"
+                f"Can't use a MeanAP state with {name}={saved.get(name)} "
+                f"where {name}={current.get(name)}"
             )
     return _from_columns(stored, header["texts"])
 

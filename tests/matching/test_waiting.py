@@ -12,7 +12,7 @@ from tests.scenes import add_masks, assert_same, convert, fed, pred, random_imag
 @pytest.mark.parametrize("iou_type", ["bbox", "segm"])
 def test_many_unlike_updates_equal_one(iou_type, device, monkeypatch):
     monkeypatch.setattr(waiting, "_JOIN_AT_COUNT", 3)
-    monkeypatch.setattr(waiting, "_SHARE_COST", 100)
+    monkeypatch.setattr(waiting, "_CHUNK_COST", 100)
     preds, targets = (add_masks(side) for side in random_images(4, images=20))
     preds[5:8] = convert(preds[5:8], torch.Tensor.double, ["boxes", "scores"])
     for image in targets[:6] + targets[13:14]:
@@ -31,12 +31,12 @@ def test_ids_and_subsets_stay_with_their_images():
     np.testing.assert_equal(metric.report().to_dict(), expected.to_dict())
 
 
-def test_shares_are_even_and_keep_the_order(monkeypatch):
-    monkeypatch.setattr(waiting, "_SHARE_COST", 100)
+def test_chunks_are_even_and_keep_the_order(monkeypatch):
+    monkeypatch.setattr(waiting, "_CHUNK_COST", 100)
     settings, sizes = MeanAP().settings, [9] * 20 + [49] * 4
     batches = waiting.WaitingBatches(settings.fields)
     for size in sizes:
         batches.add(read_batch([pred([[0, 0, 1, 1]] * size, [1] * size)], [target([])], settings))
-    shares, _ = batches.shares()
-    assert [sum(batch.cost for batch in share) for share in shares] == [100] * 4
-    assert [batch.detections.counts[0] for share in shares for batch in share] == sizes
+    chunks, _ = batches.chunks()
+    assert [sum(batch.cost for batch in chunk) for chunk in chunks] == [100] * 4
+    assert [batch.detections.counts[0] for chunk in chunks for batch in chunk] == sizes

@@ -47,13 +47,13 @@ class CheckpointFiles:
 
     @property
     def best_record(self) -> Record | None:
-        return self._ranked[0].record if self._ranked else None
+        return self._top_k[0].record if self._top_k else None
 
     def offer(
         self, trainer: Trainer, score: float, record: Record, weights: WeightSnapshot
     ) -> None:
         """Save these weights if they are among the best, then remove what they displace."""
-        callback, before = self._callback, self._ranked
+        callback, before = self._callback, self._top_k
         if math.isnan(score):
             score = math.inf if callback.mode == "min" else -math.inf
         new = CheckpointFile("", score, record, is_ours=True)
@@ -71,11 +71,11 @@ class CheckpointFiles:
         callback.current_score = torch.tensor(score)
         # The ranking is part of the file, so it changes first.
         others = [file for file in kept if file is new or not _same(file.path, path)]
-        self._rank([file._replace(path=path) if file is new else file for file in others])
+        self._set_top_k([file._replace(path=path) if file is new else file for file in others])
         try:
             self._save(trainer, Save(path, score, weights))
         except BaseException:
-            self._rank(before)
+            self._set_top_k(before)
             raise
         for old in displaced:
             if not _same(old, path) and not _same(old, trainer.ckpt_path):
@@ -142,7 +142,7 @@ class CheckpointFiles:
             "run": self._run,
             "dirpath": dirpath,
             "filename": callback.filename,
-            "best_k_models": {file.path: file.score for file in self._ranked},
+            "best_k_models": {file.path: file.score for file in self._top_k},
             "best_model_path": callback.best_model_path,
             "last_model_path": callback.last_model_path,
             "own_name": storage.name_within(dirpath, self.saving.path) if self.saving else None,
@@ -151,20 +151,21 @@ class CheckpointFiles:
 
     def resume(self, trainer: Trainer, state: State) -> None:
         callback = self._callback
-        places = str(trainer.ckpt_path), str(callback.dirpath), callback.filename
-        files = on_rank_zero(trainer, partial(files_of_run, state, callback.state_key, *places))
+        resumed, folder = str(trainer.ckpt_path), str(callback.dirpath)
+        find = partial(files_of_run, state, callback.state_key, resumed, folder, callback.filename)
+        files = on_rank_zero(trainer, find)
         self._run = state["run"]
-        self._rank(self._best_of([file for file in files if file.score is not None]))
+        self._set_top_k(self._best_of([file for file in files if file.score is not None]))
         fixed_start = callback.CHECKPOINT_NAME_LAST.partition("{")[0]
         for file in files:
-            name = storage.name_within(places[1], file.path) or ""
+            name = storage.name_within(folder, file.path) or ""
             if file.is_ours and file.score is None and name.startswith(fixed_start):
                 callback.last_model_path = file.path
 
     def forget_ranking(self) -> None:
         """The files stay, and count as another run's from now on."""
         self._run = uuid.uuid4().hex
-        self._rank([])
+        self._set_top_k([])
 
     def _best_of(self, files: list[CheckpointFile]) -> list[CheckpointFile]:
         """Of equal scores, the earlier wins."""
@@ -175,9 +176,9 @@ class CheckpointFiles:
 
         return sorted(files, key=order)[: None if count < 0 else count]
 
-    def _rank(self, files: list[CheckpointFile]) -> None:
+    def _set_top_k(self, files: list[CheckpointFile]) -> None:
         """The best comes first."""
-        callback, self._ranked = self._callback, files
+        callback, self._top_k = self._callback, files
         scores = callback.best_k_models = {file.path: torch.tensor(file.score) for file in files}
         paths = [*scores] or [""]
         callback.best_model_path, callback.kth_best_model_path = paths[0], paths[-1]

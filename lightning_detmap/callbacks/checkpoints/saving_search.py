@@ -97,9 +97,9 @@ class SavingSearch(BestSearch):
         return {"monitor": self._key, "mode": self._options.mode}
 
     @override
-    def _rank_record(self, trainer: Trainer, record: Record) -> None:
+    def _keep_if_best(self, trainer: Trainer, record: Record) -> None:
         if not self._keeps_files(trainer):
-            super()._rank_record(trainer, record)
+            super()._keep_if_best(trainer, record)
 
     @override
     def _start_afresh(self, trainer: Trainer, what: str, details: list[str]) -> None:

@@ -60,7 +60,7 @@ class BestSearch:
             rule = loader.keys.settings.scoring_rule(loader.fitness_weights)
             self._check_rule(trainer, rule | self._choice_rule())
             self._check_data(trainer, data_facts(record))
-            self._rank_record(trainer, record)
+            self._keep_if_best(trainer, record)
 
     def after_validation(self, trainer: Trainer, epoch: EvaluationEpoch) -> None:
         """In `fit`, once every hook has put the training weights back."""
@@ -100,7 +100,7 @@ class BestSearch:
             self._start_afresh(trainer, "scoring rule", changed)
         self._rule = rule
 
-    def _rank_record(self, trainer: Trainer, record: Record) -> None:
+    def _keep_if_best(self, trainer: Trainer, record: Record) -> None:
         if _fitness(record) > _fitness(self.best_record):
             self.best_record = record
 

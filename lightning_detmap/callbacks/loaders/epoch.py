@@ -12,7 +12,7 @@ from lightning_detmap.callbacks.checkpoints.weights import WeightSnapshot
 from lightning_detmap.callbacks.loaders.batch_reader import BatchReader
 from lightning_detmap.callbacks.loaders.evaluation import LoaderEvaluation
 from lightning_detmap.callbacks.loaders.loop import EvaluationLoop
-from lightning_detmap.callbacks.ranks import share
+from lightning_detmap.callbacks.ranks import all_gather
 
 
 class EvaluationEpoch:
@@ -39,7 +39,7 @@ class EvaluationEpoch:
             yield
 
     def add(self, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
-        self._is_first_batch = batch_idx == 0 and self.loop.in_step[dataloader_idx]
+        self._is_first_batch = batch_idx == 0 and self.loop.all_get_a_batch[dataloader_idx]
         if self._failure:
             return
         with self._sharing_failures(batch_idx):
@@ -56,12 +56,12 @@ class EvaluationEpoch:
             self._failure,
             cut_short,
             self.weights is not None,
-            [one.rank_share() for one in self.loaders],
+            [one.rank_result() for one in self.loaders],
         )
-        failures, cuts, have_weights, by_rank = zip(*share(trainer, own), strict=True)
+        failures, cuts, have_weights, by_rank = zip(*all_gather(trainer, own), strict=True)
         _raise_first(failures)
-        for loader, shares in zip(self.loaders, zip(*by_rank, strict=True), strict=True):
-            loader.finish(shares, trainer.global_rank, class_names, confidences)
+        for loader, results in zip(self.loaders, zip(*by_rank, strict=True), strict=True):
+            loader.finish(results, trainer.global_rank, class_names, confidences)
         self.weights = self.loop.filled_in(self.weights, have_weights)
         self.is_complete = not any(cuts) and not trainer.sanity_checking
         # One batch on each rank is too few to tell a step that skips it from one without `return`.
@@ -85,7 +85,7 @@ class EvaluationEpoch:
                 self.loaders[dataloader_idx].add(step, batch, batch_idx, layout)
         self._reader.metric_input.forget()
         if self._is_first_batch:
-            _raise_first(share(self._trainer, self._failure))
+            _raise_first(all_gather(self._trainer, self._failure))
 
     @contextmanager
     def _sharing_failures(self, batch_idx: int) -> Iterator[None]:

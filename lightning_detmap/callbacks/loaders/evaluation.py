@@ -34,7 +34,7 @@ class LoaderCounts:
     not_given: int = 0  # images of the batches that were not passed on to be scored
 
 
-class RankShare(NamedTuple):
+class RankResult(NamedTuple):
     """One rank's part of a loader."""
 
     counts: LoaderCounts
@@ -93,9 +93,9 @@ class LoaderEvaluation:
             with optional_work("keep images to draw"):
                 self.gallery.offer(StepOutput(preds, targets, ids, step.images), batch, settings)
 
-    def rank_share(self) -> RankShare:
+    def rank_result(self) -> RankResult:
         loaded = self._tracker.loaded_samples() if self._tracker else None
-        return RankShare(
+        return RankResult(
             self.counts,
             self._layout,
             self._sources,
@@ -105,20 +105,20 @@ class LoaderEvaluation:
 
     def finish(
         self,
-        shares: Sequence[RankShare],
+        by_rank: Sequence[RankResult],
         rank: int,
         class_names: Mapping[int, str],
         confidences: Mapping[str, float],
     ) -> None:
-        """Every rank calls this with every rank's share. `confidences` are by IoU type."""
+        """Every rank calls this with every rank's result. `confidences` are by IoU type."""
         if not self.counts.images:
-            self._adopt(next((share.layout for share in shares if share.layout), None))
+            self._adopt(next((result.layout for result in by_rank if result.layout), None))
         self.counts = LoaderCounts(
-            *map(sum, zip(*(astuple(one.counts) for one in shares), strict=True))
+            *map(sum, zip(*(astuple(one.counts) for one in by_rank), strict=True))
         )
         if self.gallery:
-            self.gallery.worst = {k: v for one in shares for k, v in one.worst_images.items()}
-        everything = self._evaluator.with_records(self._all_records(shares, rank))
+            self.gallery.worst = {k: v for one in by_rank for k, v in one.worst_images.items()}
+        everything = self._evaluator.with_records(self._all_records(by_rank, rank))
         if self.keys.settings.protocol.operating_point == "fixed":  # no data chooses that one
             confidences = {}
         self.reports = everything.reports(class_names, confidences)
@@ -199,19 +199,19 @@ class LoaderEvaluation:
         is_plain = all(isinstance(one.sample, int) and not one.part for one in sources)
         return [one.sample for one in sources] if is_plain else None
 
-    def _all_records(self, shares: Sequence[RankShare], rank: int) -> MatchRecords:
+    def _all_records(self, by_rank: Sequence[RankResult], rank: int) -> MatchRecords:
         records = self._evaluator.records()
         if self._predictions:
             records = replace(records, texts=records.texts | {PREDICTIONS: self._predictions})
-        loaded = [share.loaded for share in shares if share.loaded]
-        self._ids_are_known_at_once = len(shares) == 1 or not self.counts.unknown
-        if len(loaded) == len(shares):
-            self.identities = identify(loaded, [share.sources for share in shares])
+        loaded = [result.loaded for result in by_rank if result.loaded]
+        self._ids_are_known_at_once = len(by_rank) == 1 or not self.counts.unknown
+        if len(loaded) == len(by_rank):
+            self.identities = identify(loaded, [result.sources for result in by_rank])
             if not self.counts.unknown and not self.counts.given_ids:
                 ids = self.identities.ids[rank]
                 records = records.with_ids(ids)
                 self._ids_are_known_at_once = ids == [one.sample for one in self._sources]
-        if len(shares) > 1:
+        if len(by_rank) > 1:
             records = gather_records(records, self._evaluator.settings)
             if self.identities and not self.counts.given_ids and _copies_differ(records):
                 self.identities = self.identities._replace(is_certain=False)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain, zip_longest
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lightning_detmap.callbacks.loaders.tracking import ImageSource, Index, LoadedSamples
 
@@ -14,31 +14,43 @@ class Identities(NamedTuple):
     is_certain: bool  # False if an image may count twice
 
 
+class _ImageKey(NamedTuple):
+    """Equal for copies of one image. Its order is the dataset order."""
+
+    position: int  # of its sample
+    dataset: int = 0
+    repeat: int = 0
+    part: int = 0
+    other_candidates: str = ""
+
+
 def identify(loaded: Sequence[LoadedSamples], images: Sequence[list[ImageSource]]) -> Identities:
     """Both arguments have an entry per rank."""
     datasets, is_certain = _datasets(loaded)
-    keys: list[list[tuple]] = [[] for _ in loaded]
+    keys: list[list[_ImageKey]] = [[] for _ in loaded]
     left_out = 0
     for dataset, ranks in enumerate(datasets):
         samples = [loaded[rank] for rank in ranks]
-        drawn = _common_draw(samples)
-        fetched = Counter(_in_turn([one.fetched for one in samples]))
-        wanted = Counter(drawn or ())  # only a sampler that all ranks share repeats on purpose
-        place = _places([*(drawn or ()), *fetched])
+        sampled = _commonly_sampled(samples)
+        fetched = Counter(_interleaved([one.fetched for one in samples]))
+        wanted = Counter(sampled or ())  # only a sampler that all ranks share repeats on purpose
+        position = _dataset_order([*(sampled or ()), *fetched])
         seen: dict[ImageSource, int] = defaultdict(int)
         for rank in ranks:
             for source in images[rank]:
                 repeat = seen[source] % (wanted[source.sample] or 1)
                 seen[source] += 1
-                keys[rank].append((place[source.sample], dataset, repeat, *source[1:]))
+                key = position[source.sample], dataset, repeat, source.part, source.other_candidates
+                keys[rank].append(_ImageKey(*key))
         distinct = sum(min(count, wanted[index] or 1) for index, count in fetched.items())
-        size = samples[0].dataset_size if drawn is None else samples[0].sampler_size
+        size = samples[0].dataset_size if sampled is None else samples[0].sampler_size
         left_out += max(0, (size or 0) - distinct)
-        is_certain &= distinct == fetched.total() or not any(source.or_from for source in seen)
+        is_ambiguous = any(source.other_candidates for source in seen)
+        is_certain &= distinct == fetched.total() or not is_ambiguous
     ordered = sorted(set(chain(*keys)))
     # The dataset index is the id, wherever it is enough.
-    by_index = all(key[1:] == (0, 0, 0, "") for key in ordered)
-    id_of = {key: key[0] if by_index else position for position, key in enumerate(ordered)}
+    by_index = all(key == _ImageKey(key.position) for key in ordered)
+    id_of = {key: key.position if by_index else number for number, key in enumerate(ordered)}
     return Identities([[id_of[key] for key in own] for own in keys], left_out, is_certain)
 
 
@@ -73,19 +85,19 @@ def _same_dataset(a: LoadedSamples, b: LoadedSamples) -> bool | None:
     return 2 * len({one.labels for one in a.digests.values()}) > len(a.digests) or None
 
 
-def _common_draw(samples: Sequence[LoadedSamples]) -> list[Index] | None:
-    """The sampler's indices, if every rank drew the same ones and batched them plainly."""
-    first = Counter(samples[0].drawn)
-    same = all(one.has_plain_batches and Counter(one.drawn) == first for one in samples)
-    return samples[0].drawn if same else None
+def _commonly_sampled(samples: Sequence[LoadedSamples]) -> list[Index] | None:
+    """The sampler's indices, if every rank got the same ones and batched them plainly."""
+    first = Counter(samples[0].sampled)
+    same = all(one.has_plain_batches and Counter(one.sampled) == first for one in samples)
+    return samples[0].sampled if same else None
 
 
-def _places(indices: list[Index]) -> dict[Index, int]:
+def _dataset_order(indices: list[Index]) -> dict[Index, int]:
     """Integers order themselves. Other indices keep the order in which they came."""
-    whole = all(isinstance(index, int) for index in indices)
-    distinct: dict[Any, None] = dict.fromkeys(indices)
-    return {index: index if whole else place for place, index in enumerate(distinct)}
+    if all(isinstance(index, int) for index in indices):
+        return {index: int(index) for index in indices}
+    return {index: number for number, index in enumerate(dict.fromkeys(indices))}
 
 
-def _in_turn(by_rank: list[list[Index]]) -> Iterator[Index]:
-    return (index for turn in zip_longest(*by_rank) for index in turn if index is not None)
+def _interleaved(by_rank: list[list[Index]]) -> Iterator[Index]:
+    return (index for row in zip_longest(*by_rank) for index in row if index is not None)

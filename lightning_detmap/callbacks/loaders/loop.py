@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any, TypeVar
 
 from pytorch_lightning import Trainer
+from torch.utils.data import DataLoader
 
 from lightning_detmap.callbacks.internals import LoopPlan
-from lightning_detmap.callbacks.loaders.tracking import LoaderTracker, trackable
-from lightning_detmap.callbacks.ranks import share
+from lightning_detmap.callbacks.loaders.tracking import LoaderTracker, length_of, trackable
+from lightning_detmap.callbacks.ranks import all_gather
 
 T = TypeVar("T")
 
@@ -21,19 +22,18 @@ class EvaluationLoop:
     def __init__(self, trainer: Trainer, plan: LoopPlan) -> None:
         self._trainer, self.plan = trainer, plan
         inner = [trackable(loader) for loader in plan.loaders]
-        by_rank = share(trainer, (plan.batches, [loader is not None for loader in inner]))
+        by_rank = all_gather(trainer, (plan.batches, [loader is not None for loader in inner]))
         self.working_ranks = [rank for rank, (batches, _) in enumerate(by_rank) if sum(batches)]
         # Whether every rank is known to get a first batch, where it can meet the others.
-        self.in_step = [
-            all(batches[i : i + 1] > [0] and tracked[i] for batches, tracked in by_rank)
+        self.all_get_a_batch = [
+            all(i < len(batches) and batches[i] > 0 and tracked[i] for batches, tracked in by_rank)
             for i in range(len(plan.loaders))
         ]
-        self.trackers = [
-            LoaderTracker(loader, trainer.world_size, partial(share, trainer) if in_step else None)
-            if loader is not None
-            else None
-            for loader, in_step in zip(inner, self.in_step, strict=True)
-        ]
+        self.trackers = [*map(self._tracker, inner, self.all_get_a_batch)]
+
+    def _tracker(self, loader: DataLoader | None, can_meet: bool) -> LoaderTracker | None:
+        gather = partial(all_gather, self._trainer) if can_meet else None
+        return None if loader is None else LoaderTracker(loader, self._trainer.world_size, gather)
 
     @property
     def is_idle(self) -> bool:
@@ -48,10 +48,10 @@ class EvaluationLoop:
     @property
     def may_lead(self) -> bool:
         """Whether this rank may be the first to get a batch. Iterable data can turn out empty."""
-        return self.is_leading or not any(self.in_step)
+        return self.is_leading or not any(self.all_get_a_batch)
 
     def from_leading_rank(self, value: T) -> T:
-        values: list[Any] = share(self._trainer, value if self.is_leading else None)
+        values: list[Any] = all_gather(self._trainer, value if self.is_leading else None)
         return values[self.working_ranks[0]]
 
     def filled_in(self, value: T | None, has_one: Sequence[bool]) -> T | None:
@@ -59,7 +59,7 @@ class EvaluationLoop:
         if all(has_one) or not any(has_one):
             return value
         source = has_one.index(True)
-        given = share(self._trainer, value if self._trainer.global_rank == source else None)
+        given = all_gather(self._trainer, value if self._trainer.global_rank == source else None)
         return given[source] if value is None else value
 
     def begin_batch(self, index: int) -> None:
@@ -68,11 +68,8 @@ class EvaluationLoop:
 
     def is_limited(self, index: int) -> bool:
         """Whether the Trainer stops before a tracked loader's end, as for `limit_val_batches`."""
-        batches = self.plan.batches[index]
-        try:
-            return batches < len(self.plan.loaders[index])
-        except (TypeError, NotImplementedError):
-            return batches < math.inf
+        length = length_of(self.plan.loaders[index])
+        return self.plan.batches[index] < (math.inf if length is None else length)
 
     def was_cut_short(self, batches_seen: int) -> bool:
         """After a resume, Lightning runs only as many batches as the loop had left."""

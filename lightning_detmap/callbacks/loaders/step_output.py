@@ -40,9 +40,12 @@ def read_output(outputs: Any, batch: Any, step: str) -> StepOutput:
     if not _is_side(fields.get("preds")):
         raise UnreadableOutput("predictions", _where(outputs, "preds"), step)
     key = next((key for key in _TARGET_KEYS if key in fields), None)
-    # Targets under another key would be a reason not to take the batch's.
-    others = [value for name, value in fields.items() if name != "preds" and _is_side(value)]
-    targets = fields[key] if key else None if any(map(len, others)) else batch_targets(batch)
+    if key:
+        targets = fields[key]
+    elif any(_is_side(value) and len(value) for name, value in fields.items() if name != "preds"):
+        targets = None  # they may be under that other key, so the batch's would be a guess
+    else:
+        targets = batch_targets(batch)
     if not _is_side(targets):
         raise UnreadableOutput("targets", _where(outputs, key), step)
     return StepOutput(

@@ -25,7 +25,7 @@ _clock = itertools.count(1)
 class ImageSource(NamedTuple):
     sample: Index
     part: int = 0  # where one sample gives several images
-    or_from: str = ""  # the batch's other indices, if the image could be from any of them
+    other_candidates: str = ""  # the batch's other indices, if it could be from any of them
 
 
 @dataclass
@@ -36,7 +36,7 @@ class LoadedSamples:
     is_sharded: bool  # by a `DistributedSampler`, so every rank has the same data set
     sampler_size: int | None  # before any sharding
     has_plain_batches: bool  # no batch sampler of the user's comes after the sampler
-    drawn: list[Index]  # from the sampler, before Lightning's sharding
+    sampled: list[Index]  # from the sampler, before Lightning's sharding
     fetched: list[Index]
     digests: dict[Index, Digest]
     is_augmented: bool  # loading a sample drew random numbers
@@ -57,20 +57,20 @@ def trackable(loader: Any) -> DataLoader | None:
     inner = [part for part in parts if isinstance(part, DataLoader)]
     if len(inner) != 1 or isinstance(inner[0].dataset, IterableDataset):
         return None
-    return inner[0] if _length(inner[0]) == _length(loader) else None
+    return inner[0] if length_of(inner[0]) == length_of(loader) else None
 
 
 class LoaderTracker:
-    """For one pass over one loader. `share` gives every rank's value, if ranks go in step."""
+    """For one pass over one loader. `all_gather` is given if every rank will get a batch."""
 
-    def __init__(self, loader: DataLoader, ranks: int, share: Callable | None) -> None:
-        self._loader, self._share = loader, share
+    def __init__(self, loader: DataLoader, ranks: int, all_gather: Callable | None) -> None:
+        self._loader, self._all_gather = loader, all_gather
         self._sampler: Any = getattr(loader.batch_sampler, "sampler", loader.sampler)
         self._is_sharded = getattr(self._sampler, "num_replicas", 1) > 1 and isinstance(
             self._sampler, DistributedSampler
         )
         self._needs_digests = ranks > 1 and not self._is_sharded
-        self._drawn: list[Index] | None = None
+        self._sampled: list[Index] | None = None
         self._rank_zeros_order: list[Index] = []
         self._recordings: list[_Recording] = []
         self._recording: _Recording | None = None
@@ -86,7 +86,9 @@ class LoaderTracker:
                 with isolate_rng(), _isolated(self._loader.generator):
                     internals.renew_persistent_iterator(self._loader)
             if internals.is_a(self._sampler, "DistributedSamplerWrapper"):
-                stack.enter_context(internals.intercepted_draw(self._sampler, self._common_draw))
+                stack.enter_context(
+                    internals.intercepted_sampling(self._sampler, self._in_common_order)
+                )
             yield
 
     def begin_batch(self) -> None:
@@ -121,13 +123,13 @@ class LoaderTracker:
         batches = list(zip(recording.indices, recording.notes, strict=False))
         fetched = [index for indices, _ in batches for index in indices]
         plain = loader.batch_size is not None or type(loader.batch_sampler) is BatchSampler
-        sampled = self._sampler.dataset if self._is_sharded else self._sampler
+        source = self._sampler.dataset if self._is_sharded else self._sampler
         return LoadedSamples(
-            _length(loader.dataset),
+            length_of(loader.dataset),
             self._is_sharded,
-            _length(sampled),
+            length_of(source),
             plain or loader.batch_sampler is None,
-            fetched if self._drawn is None else self._drawn,
+            fetched if self._sampled is None else self._sampled,
             fetched,
             {i: one for ids, notes in batches for i, one in zip(ids, notes.digests, strict=False)},
             any(notes.is_augmented for _, notes in batches),
@@ -146,15 +148,17 @@ class LoaderTracker:
         self._recordings.append(recording)
         return _TrackedIterator(iterator, recording, collate)
 
-    def _common_draw(self, items: list[Any]) -> list[Any]:
-        """Each rank takes its share of its own draw, so all must draw in one order."""
+    def _in_common_order(self, items: list[Any]) -> list[Any]:
+        """Each rank takes its part of what its own sampler gave, so all need one order."""
         own = [_index(item) for item in items]
-        if self._share and self._drawn is None:  # once, as a hook may draw again on one rank
-            self._rank_zeros_order = self._share(own)[0]
+        if (
+            self._all_gather and self._sampled is None
+        ):  # once, as a hook may iterate again on one rank
+            self._rank_zeros_order = self._all_gather(own)[0]
         order = self._rank_zeros_order if Counter(self._rank_zeros_order) == Counter(own) else own
         item_of = dict(zip(own, items, strict=True))
         items = [item_of[index] for index in order]
-        self._drawn = [index for item in items for index in _indices(item, batched=False)]
+        self._sampled = [index for item in items for index in _indices(item, batched=False)]
         return items
 
 
@@ -262,7 +266,7 @@ def _index(item: Any) -> Index:
         return repr(item)
 
 
-def _length(value: Any) -> int | None:
+def length_of(value: Any) -> int | None:
     try:
         return len(value)
     except (TypeError, NotImplementedError):

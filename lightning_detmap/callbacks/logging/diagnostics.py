@@ -28,7 +28,9 @@ class Diagnostics:
             warn(trainer, sentence)
 
     def review(self, trainer: Trainer, epoch: EvaluationEpoch, names: Mapping[int, str]) -> None:
-        for index, loader in enumerate(epoch.loaders if trainer.is_global_zero else ()):
+        if not trainer.is_global_zero:
+            return
+        for index, loader in enumerate(epoch.loaders):
             if math.isnan(loader.fitness):
                 warn(trainer, _no_fitness(loader, trainer.current_epoch))
             sentences = dict(_about_the_loader(loader, trainer, epoch.loop.is_limited(index)))

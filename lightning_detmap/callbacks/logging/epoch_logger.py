@@ -41,18 +41,19 @@ class EpochLogger:
         self._latest, self._has_declared_hparams = [], False
         if trainer.global_step == 0:
             self._validations = 0
-        for logger in tensorboard.loggers(trainer) if stage == "fit" else ():
-            internals.drop_placeholder_metric(logger)
+        if stage == "fit":
+            for logger in tensorboard.loggers(trainer):
+                internals.drop_placeholder_metric(logger)
 
     def begin_epoch(self, trainer: Trainer, loop: EvaluationLoop) -> list[Gallery | None]:
         """A gallery for each loader, if the coming epoch is drawn."""
         loaders, is_fit = range(len(loop.trackers)), trainer.state.fn == "fit"
         is_real = not (trainer.sanity_checking or internals.is_trial(trainer))
         self._validations += is_fit and is_real
-        in_turn = self._figures_every and (
+        is_due = self._figures_every and (
             not is_fit or self._validations % self._figures_every == 0
         )
-        if not (is_real and in_turn and trainer.loggers):
+        if not (is_real and is_due and trainer.loggers):
             return [None for _ in loaders]
         if trainer.is_global_zero:
             with optional_work("start the drawing process"):

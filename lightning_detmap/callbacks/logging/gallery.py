@@ -26,7 +26,7 @@ class KeptImage(NamedTuple):
     pixels: np.ndarray
     settings: Settings
     batch: Batch  # of this one image, on the CPU
-    detections: dict[str, list[Outline]]  # by IoU type, in shares of the image's sides
+    detections: dict[str, list[Outline]]  # by IoU type, in fractions of the image's sides
     targets: dict[str, list[Outline]]
 
 

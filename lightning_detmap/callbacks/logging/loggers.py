@@ -15,18 +15,20 @@ from lightning_detmap.callbacks.failures import optional_work
 from lightning_detmap.callbacks.internals import is_a
 from lightning_detmap.callbacks.logging import tensorboard
 from lightning_detmap.figures.encoding import EncodedFigure
-from lightning_detmap.ops.text import encodable, kept_apart
+from lightning_detmap.ops.text import encodable, made_unique
 
 
 def log_grouped_scores(
     trainer: Trainer, scores: Mapping[str, tuple[int, float]], step: int
 ) -> None:
     """`scores` has a label or other number and a value, by key."""
-    for logger in trainer.loggers if scores else ():
+    if not scores:
+        return
+    for logger in trainer.loggers:
         keys = list(scores)
         if is_a(logger, "MLFlowLogger"):
             keys = [_mlflow_key(key, label) for key, (label, _) in scores.items()]
-            keys = kept_apart(keys, [label for label, _ in scores.values()], "{} {}")
+            keys = made_unique(keys, [label for label, _ in scores.values()], "{} {}")
         elif is_a(logger, "CSVLogger"):  # it writes in the system's encoding
             keys = [encodable(key, locale.getpreferredencoding(False)) for key in keys]
         values = dict(zip(keys, (value for _, value in scores.values()), strict=True))

@@ -40,7 +40,9 @@ class ScalarLog:
     def write(self, trainer: Trainer, epoch: EvaluationEpoch, step: int) -> None:
         """After the module's own hooks: send the loggers what did not go through `log`."""
         self._note_users_keys(trainer, self._published.keys())
-        for loader in epoch.loaders if trainer.is_global_zero else ():
+        if not trainer.is_global_zero:
+            return
+        for loader in epoch.loaders:
             grouped = loader.grouped_scores
             ours = {key: one for key, one in grouped.items() if key not in self.users_keys}
             loggers.log_grouped_scores(trainer, ours, step)

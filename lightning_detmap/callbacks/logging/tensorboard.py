@@ -91,7 +91,9 @@ def log_best(trainer: Trainer, prefix: str, record: Record, step: int) -> None:
     """Groups are sorted by name, so "best" opens the page."""
     for name in _HEADLINE:
         values = [report["scores"][name] for report in record["reports"].values()]
-        for logger in loggers(trainer) if None not in values else ():
+        if None in values:
+            continue
+        for logger in loggers(trainer):
             logger.experiment.add_scalar(f"{prefix}best/{name}", sum(values) / len(values), step)
 
 

@@ -83,7 +83,7 @@ class _Catalogue:
         by_image: dict[Any, list[dict[str, Any]]] = {image_id: [] for image_id in self.images}
         left_out: Counter[str] = Counter()
         index = 0
-        with _naming(path, lambda: _place(index, entries[index])):
+        with _naming(path, lambda: _describe_entry(index, entries[index])):
             for index, entry in enumerate(entries):  # noqa: B007
                 label = _label(entry["category_id"])
                 if unlisted := self._unlisted(entry["image_id"], label, side):
@@ -178,7 +178,7 @@ def _as_field(image_id: Any) -> Any:
     return torch.tensor(image_id) if is_integer else image_id
 
 
-def _place(index: int, entry: Any) -> str:
+def _describe_entry(index: int, entry: Any) -> str:
     known = entry if isinstance(entry, dict) else {}
     facts = [f"{key} {known[key]!r}" for key in ("id", "image_id") if key in known]
     return f"annotation {index}" + (f" ({', '.join(facts)})" if facts else "")

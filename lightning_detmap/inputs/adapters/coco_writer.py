@@ -19,6 +19,7 @@ from lightning_detmap.inputs.reader import read_side
 from lightning_detmap.inputs.sample_ids import SampleId, read_ids
 from lightning_detmap.inputs.slow_reader import FieldReader
 from lightning_detmap.matching.prepared import PreparedObjects
+from lightning_detmap.ops.codes import extremes
 from lightning_detmap.rules.settings import Settings
 
 Entry = dict[str, Any]
@@ -68,9 +69,9 @@ def coco_entries(image: Mapping[str, Any], side: Side, settings: Settings) -> li
     if AREA.key in given:
         areas = zip(given[AREA.key].tolist(), columns["area"], strict=True)
         columns["area"] = [stated if stated > 0 else own for stated, own in areas]
-    prepared = PreparedObjects.of(
-        join_objects([objects], settings.fields[side], torch.device("cpu")), side, settings
-    )
+    on_cpu = join_objects([objects], settings.fields[side], torch.device("cpu"))
+    counts = torch.tensor(on_cpu.counts, device="cpu")
+    prepared = PreparedObjects.of(on_cpu, side, settings, counts, *extremes(on_cpu.labels))
     rows = torch.arange(objects.counts[0]) if prepared.given_rows is None else prepared.given_rows
     if side == "preds":  # JSON has no NaN
         valid = [shapes.valid for shapes in prepared.shapes.values()]
@@ -102,10 +103,11 @@ def _dataset(
     every = [*entries["preds"], *entries["target"]]
     images: dict[Any, Entry] = {image_id: {"id": image_id} for image_id in targets}
     labels = {entry["category_id"] for entry in every}
-    for image_id, target in targets.items() if settings.protocol.is_federated else ():
-        for key, [listed] in read_label_lists([target]).items():
-            images[image_id][key] = listed.labels.tolist()
-            labels.update(images[image_id][key])
+    if settings.protocol.is_federated:
+        for image_id, target in targets.items():
+            for key, [listed] in read_label_lists([target]).items():
+                images[image_id][key] = listed.labels.tolist()
+                labels.update(images[image_id][key])
     for entry in filter(lambda one: "segmentation" in one, every):
         height, width = entry["segmentation"]["size"]
         images[entry["image_id"]] |= {"height": height, "width": width}

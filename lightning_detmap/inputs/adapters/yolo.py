@@ -68,8 +68,8 @@ def from_yolo(
     image, order = table[:, 0].sort(stable=True)
     sizes = (image == torch.arange(len(preds), device=image.device)[:, None]).sum(1)
     places = [one[..., :2].flatten(1) for one in _keypoints(table, kpt_shape).values()]
-    shares = torch.cat([table[:, 2:6], *places], 1)
-    *counts, is_scaled = torch.cat([sizes, (shares > 2).any()[None]]).tolist()
+    fractions = torch.cat([table[:, 2:6], *places], 1)
+    *counts, is_scaled = torch.cat([sizes, (fractions > 2).any()[None]]).tolist()
     if sum(counts) != len(table):
         raise ValueError(
             f"Expected the first column of `targets` to index the batch's {len(preds)} images, "
@@ -77,7 +77,7 @@ def from_yolo(
         )
     if is_scaled:
         raise ValueError(
-            f"Expected `targets` from 0 to 1, but they reach {float(shares.max()):g}: "
+            f"Expected `targets` from 0 to 1, but they reach {float(fractions.max()):g}: "
             "pass them before they are scaled to pixels"
         )
     columns = _targets(table[order], size[0], size[-1], kpt_shape)
