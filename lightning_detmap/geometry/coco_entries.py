@@ -1,6 +1,7 @@
 """The shapes in one entry of a COCO file. Masks need pycocotools, for their encoding."""
 
 import math
+import re
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 CocoEntry = Mapping[str, Any]  # an annotation, a result or an image
 FLAGS = ("iscrowd", "ignore")  # of an annotation
 _NUMBERS = {bool, int, float}
+_COUNT = "[P-o]{0,6}[0-O]"  # compressed: its digits, lowest first. The last has letters of its own.
 
 
 def number(entry: CocoEntry, key: str) -> float:
@@ -51,11 +53,12 @@ def rle_of(entry: CocoEntry, image: CocoEntry) -> Any:
         size = [int(side) for side in numbers(shape["size"], "size", 2)]
         if size != [image.get("height", size[0]), image.get("width", size[1])]:
             raise ValueError(f"the mask's size {size} is not its image's height and width")
-        if isinstance(shape["counts"], str):
-            return shape
-        if sum(numbers(shape["counts"], "counts")) != math.prod(size):
+        is_compressed = isinstance(shape["counts"], str)
+        counts = numbers(_expanded(shape["counts"]) if is_compressed else shape["counts"], "counts")
+        # pycocotools would leave the other pixels as they happen to be in memory.
+        if sum(counts) != math.prod(size) or min(counts, default=0) < 0:
             raise ValueError("the mask's 'counts' don't add up to its size")
-        return tools.frPyObjects(shape, *size)
+        return shape if is_compressed else tools.frPyObjects(shape, *size)
     parts = shape if isinstance(shape, list) else []
     parts = parts if all(isinstance(part, list) for part in parts) else [parts]
     polygons = [numbers(part, "segmentation") for part in parts if len(part) >= 6]
@@ -63,6 +66,19 @@ def rle_of(entry: CocoEntry, image: CocoEntry) -> Any:
         raise ValueError(f"'segmentation' has no polygon of three points or more: {shape!r:.60}")
     height, width = (int(number(image, key)) for key in ("height", "width"))
     return tools.merge(tools.frPyObjects(polygons, height, width))
+
+
+def _expanded(compressed: str) -> list[int]:
+    """Each count is signed, in base 32. From the fourth on, it is relative to the last but one."""
+    if not re.fullmatch(f"(?:{_COUNT})*", compressed):
+        raise ValueError(f"the mask's 'counts' are not compressed counts: {compressed!r:.60}")
+    counts: list[int] = []
+    for digits in re.findall(_COUNT, compressed):
+        count = -1 if digits[-1] >= "@" else 0
+        for digit in reversed(digits):
+            count = 32 * count + (ord(digit) - ord("0")) % 32
+        counts.append(count + counts[-2] if len(counts) > 2 else count)
+    return counts
 
 
 def encode(mask: np.ndarray) -> dict[str, Any]:

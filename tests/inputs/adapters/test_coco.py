@@ -139,6 +139,11 @@ def test_a_flat_polygon_is_one_polygon(tmp_path):
         ({"segmentation": [[0, 0, 9, 0, 9, math.nan]]}, "finite numbers"),
         ({"segmentation": mask(np.ones((5, 5)))}, "not its image's height"),
         ({"segmentation": {"size": [100, 100], "counts": [5, 5]}}, "don't add up"),
+        *(
+            ({"segmentation": {"size": [100, 100], "counts": counts}}, "don't add up")
+            for counts in ("", "5", mask(CORNER)["counts"] + "5", [10_005, -5])
+        ),
+        ({"segmentation": mask(CORNER) | {"counts": mask(CORNER)["counts"][:-1]}}, "compressed"),
         ({"bbox": [0, 0, -5, 5]}, "negative width"),
         ({"bbox": ["0", "0", "5", "5"]}, "4 finite numbers"),
         ({"area": math.nan}, "'area' is not a finite number"),
