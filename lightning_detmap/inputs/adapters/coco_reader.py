@@ -80,6 +80,8 @@ class _Catalogue:
             isinstance(one, dict) and has_box(one) for one in entries
         )
         has_result_areas = side == "preds" and not has_both
+        shapes = _row_shapes(side, geometries, has_result_areas)
+        tensor_keys = [key for key, shape in shapes.items() if len(shape) > 1]
         by_image: dict[Any, list[dict[str, Any]]] = {image_id: [] for image_id in self.images}
         left_out: Counter[str] = Counter()
         index = 0
@@ -94,14 +96,16 @@ class _Catalogue:
                     values[RESULT_AREA.key] = _stated(result_area(entry, image, entries[0]))
                 for geometry in geometries:
                     values |= geometry.from_coco(entry, image, side)
-                by_image[entry["image_id"]].append(values)
+                rows = by_image[entry["image_id"]]
+                rows.append(values)
+                for key in tensor_keys:
+                    _check_same_shape(key, values[key], rows[0][key])
         if left_out:
             warnings.warn(
                 f"{left_out.total()} entries of {path} are left out, as in pycocotools, because "
                 f"these are not listed: {', '.join(list(left_out)[:5])}",
                 stacklevel=3,
             )
-        shapes = _row_shapes(side, geometries, has_result_areas)
         return [self._as_dict(path, one, rows, shapes, side) for one, rows in by_image.items()]
 
     def _unlisted(self, image_id: Any, label: int, side: Side) -> str | None:
@@ -142,6 +146,14 @@ def _row_shapes(side: Side, geometries: Sequence[Geometry], has_result_areas: bo
     }
 
 
+def _check_same_shape(key: str, value: torch.Tensor, first: torch.Tensor) -> None:
+    if value.shape != first.shape:
+        raise ValueError(
+            f"{key!r} has shape {tuple(value.shape)}, but {tuple(first.shape)} in the first "
+            "annotation of its image"
+        )
+
+
 def _label_lists(image: CocoEntry) -> dict[str, torch.Tensor]:
     """Those of an LVIS file."""
     lists = {field.key: image[field.key] for field in LABEL_LISTS if field.key in image}
@@ -168,8 +180,8 @@ def _columns(rows: list[dict[str, Any]], shapes: dict[str, Any]) -> dict[str, to
 
 
 def _label(value: Any) -> int:
-    if not isinstance(value, int | float) or value % 1:
-        raise ValueError(f"the category id {value!r} is no integer")
+    if not isinstance(value, int | float) or value % 1 or abs(value) >= 2**63:
+        raise ValueError(f"the category id {value!r} is no integer of 64 bits")
     return int(value)
 
 

@@ -148,12 +148,19 @@ def test_a_flat_polygon_is_one_polygon(tmp_path):
         ({"bbox": ["0", "0", "5", "5"]}, "4 finite numbers"),
         ({"area": math.nan}, "'area' is not a finite number"),
         ({"image_id": "1"}, "'1' is not among"),
+        ({"category_id": 2**63}, "no integer of 64 bits"),
     ],
 )
 def test_an_untidy_annotation_is_named(change, message, tmp_path):
     good = annotation(SQUARE, segmentation=mask(CORNER))
     with pytest.raises(ValueError, match=rf"t.json: in annotation 1 \(id 2.*{message}"):
         MeanAP.coco_to_tm(*written(tmp_path, [1], [good, good | change], [good]), BOTH)
+
+
+def test_an_annotation_with_fewer_keypoints_is_named(tmp_path):
+    poses = [annotation(SQUARE, keypoints=[1, 1, 2] * count) for count in (17, 16)]
+    with pytest.raises(ValueError, match=r"annotation 1 .*'keypoints'.*\(16, 3\).*\(17, 3\)"):
+        MeanAP.coco_to_tm(*written(tmp_path, [1], poses, poses[:1]), "keypoints")
 
 
 def test_results_alone_keep_their_image_ids(tmp_path):
