@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from lightning_detmap.analysis.matches import EpochMatches
-from lightning_detmap.geometry.base import NeedsOptions
+from lightning_detmap.geometry.base import NeedsOptions, invalid_targets_error
 from lightning_detmap.inputs.batch import Batch
 from lightning_detmap.inputs.containers import per_image
 from lightning_detmap.inputs.fields import Annotations
@@ -134,11 +134,5 @@ class Evaluator:
             sample = records.sample_ids()[first]
             has_id = images.has_id[first] or isinstance(sample, str)
             where = f"sample {sample!r}" if has_id else f"image {first}"
-            causes = filter(
-                None, (one.invalid_targets() for one in self.settings.geometries.values())
-            )
-            faults, remedies = zip(*causes, strict=True)
-            raise ValueError(
-                f"{int(images.bad_targets.sum())} target {' or '.join(faults)}, the first in "
-                f"{where}. {' '.join(remedies)}"
-            )
+            count = int(images.bad_targets.sum())
+            raise invalid_targets_error(self.settings.geometries.values(), count, where)

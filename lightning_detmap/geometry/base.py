@@ -1,7 +1,7 @@
 """What a geometry must offer, and what it may."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -158,3 +158,11 @@ def intersection_over_union(shared: Tensor, pairs: ShapePairs, rules: EvalProtoc
     if pairs.is_crowd is not None:
         union = torch.where(pairs.is_crowd, own, union)
     return shared.div_(union).nan_to_num_(0)
+
+
+def invalid_targets_error(geometries: Iterable[Geometry], count: int, where: str) -> ValueError:
+    causes = filter(None, (one.invalid_targets() for one in geometries))
+    faults, remedies = zip(*causes, strict=True)
+    return ValueError(
+        f"{count} target {' or '.join(faults)}, the first in {where}. {' '.join(remedies)}"
+    )

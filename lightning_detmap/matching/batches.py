@@ -84,8 +84,7 @@ def match_groups(batch: PreparedBatch, grouped: GroupedDetections) -> Assignment
 
 def _image_table(batch: PreparedBatch, ids: list[SampleId | None]) -> ImageTable:
     def invalid(objects: PreparedObjects) -> Tensor:
-        valid = reduce(torch.logical_and, (shapes.valid for shapes in objects.shapes.values()))
-        return count_by(objects.image, len(objects.counts), ~valid).int()
+        return count_by(objects.image, len(objects.counts), ~objects.valid()).int()
 
     ones = torch.ones_like(batch.detections.counts)
     if ids.count(None) == len(ids):

@@ -49,6 +49,10 @@ class PreparedObjects:
             column if column is None or self.given_rows is None else take(column, self.given_rows)
         )
 
+    def valid(self) -> Tensor:
+        """(n,) bool: under every IoU type."""
+        return reduce(torch.logical_and, (shapes.valid for shapes in self.shapes.values()))
+
     def area(self, iou_type: str, stated: Field) -> Tensor:
         """(n,) the value of the `stated` field where it is above 0, and else the shape's own."""
         own, given = self.shapes[iou_type].area, self.column(stated.key)

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from lightning_detmap.geometry.base import invalid_targets_error
 from lightning_detmap.geometry.coco_entries import FLAGS
-from lightning_detmap.inputs.batch import join_objects
+from lightning_detmap.inputs.batch import Objects, join_objects
 from lightning_detmap.inputs.containers import per_image
 from lightning_detmap.inputs.fields import AREA, SCORES, Annotations, Field, Side
 from lightning_detmap.inputs.label_lists import read_label_lists
@@ -39,7 +40,9 @@ def write_coco(
     ids = _image_ids([*zip(*sides.values(), strict=True)])
     entries: dict[Side, list[Entry]] = {}
     for side, images in sides.items():
-        read_side(images, side, settings)  # its errors name the image
+        objects = read_side(images, side, settings)  # its errors name the image
+        if side == "target":
+            _check_targets(_prepared(objects, side, settings), settings)
         numbers = itertools.count(1)
         entries[side] = [
             {"id": next(numbers), "image_id": image_id, **entry}
@@ -69,13 +72,10 @@ def coco_entries(image: Mapping[str, Any], side: Side, settings: Settings) -> li
     if AREA.key in given:
         areas = zip(given[AREA.key].tolist(), columns["area"], strict=True)
         columns["area"] = [stated if stated > 0 else own for stated, own in areas]
-    on_cpu = join_objects([objects], settings.fields[side], torch.device("cpu"))
-    counts = torch.tensor(on_cpu.counts, device="cpu")
-    prepared = PreparedObjects.of(on_cpu, side, settings, counts, *extremes(on_cpu.labels))
+    prepared = _prepared(objects, side, settings)
     rows = torch.arange(objects.counts[0]) if prepared.given_rows is None else prepared.given_rows
     if side == "preds":  # JSON has no NaN
-        valid = [shapes.valid for shapes in prepared.shapes.values()]
-        rows = rows[torch.stack(valid).all(0) & torch.tensor(columns["score"])[rows].isfinite()]
+        rows = rows[prepared.valid() & given[SCORES.key].cpu()[rows].isfinite()]
     return [{key: values[row] for key, values in columns.items()} for row in rows.tolist()]
 
 
@@ -83,6 +83,22 @@ def stated_image_id(*dicts: Mapping[str, Any]) -> SampleId | None:
     """The `image_id` of the last of one image's dicts that has one."""
     stated = [one["image_id"] for one in dicts if one.get("image_id") is not None]
     return read_ids(stated[-1:], 1)[0] if stated else None
+
+
+def _prepared(objects: Objects, side: Side, settings: Settings) -> PreparedObjects:
+    on_cpu = join_objects([objects], settings.fields[side], torch.device("cpu"))
+    counts = torch.tensor(on_cpu.counts, dtype=torch.int64, device="cpu")
+    return PreparedObjects.of(on_cpu, side, settings, counts, *extremes(on_cpu.labels))
+
+
+def _check_targets(targets: PreparedObjects, settings: Settings) -> None:
+    if images := targets.image[~targets.valid()].tolist():
+        raise invalid_targets_error(
+            settings.geometries.values(), len(images), f"target[{images[0]}]"
+        )
+    area = targets.column(AREA.key)
+    if area is not None and (images := targets.image[area.isposinf()].tolist()):
+        raise ValueError(f"Expected target[{images[0]}]['area'] to be finite, as JSON has no inf")
 
 
 def _image_ids(images: Sequence[tuple]) -> Sequence[SampleId | None]:

@@ -175,3 +175,24 @@ def test_crowds_are_written_under_any_protocol(tmp_path):
     truth = {"boxes": [[0, 0, 9, 9]], "labels": [1], "iscrowd": [True]}
     MeanAP(protocol="yolov5").tm_to_coco(tmp_path / "a", [truth | {"scores": [1]}], [truth])
     assert json.loads((tmp_path / "a_target.json").read_text())["annotations"][0]["iscrowd"] == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"boxes": [[0, 0, math.nan, 9]]}, r"1 target 'boxes'.*the first in target\[1\]"),
+        ({"boxes": [[9, 9, 0, 0]]}, r"1 target 'boxes'.*the first in target\[1\]"),
+        ({"area": [math.inf]}, r"target\[1\]\['area'\] to be finite"),
+    ],
+)
+def test_targets_that_could_not_be_read_back_are_not_written(change, message, tmp_path):
+    good = {"boxes": [[0, 0, 9, 9]], "labels": [1]}
+    with pytest.raises(ValueError, match=message):
+        MeanAP().tm_to_coco(tmp_path / "a", [good | {"scores": [1]}] * 2, [good, good | change])
+    assert not [*tmp_path.iterdir()]
+
+
+def test_only_detections_that_are_not_finite_are_left_out(tmp_path):
+    found = {"boxes": [[0, 0, 9, 9]] * 3, "labels": [1] * 3, "scores": [1e300, math.nan, math.inf]}
+    MeanAP().tm_to_coco(tmp_path / "a", [found])
+    assert [one["score"] for one in json.loads((tmp_path / "a_preds.json").read_text())] == [1e300]
