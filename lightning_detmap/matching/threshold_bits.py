@@ -92,12 +92,14 @@ def _area_table(
     low, high = torch.tensor(bounds, dtype=dtype, device="cpu").T
     low, end = low.where(low > 0, -math.inf), _just_above(high)
     starts = torch.cat([low.new_tensor([-math.inf]), low, end[end.isfinite()]]).unique()[:, None]
-    bits = pack_bits((low <= starts) & (starts < end))[:, 0]
+    bits = pack_bits((low <= starts) & ((starts < end) | high.isinf()))[:, 0]
     return starts[1:, 0].to(device), (bits.byte() if len(bounds) <= 8 else bits).to(device)
 
 
 def _just_above(values: Tensor) -> Tensor:
-    return values.nextafter(torch.full_like(values, math.inf))
+    """Above 0 is above `ZERO_AREA` too. Anything less is 0 to a CPU that flushes denormals."""
+    lifted = values.clamp(min=torch.finfo(values.dtype).tiny)
+    return lifted.nextafter(torch.full_like(values, math.inf))
 
 
 def in_all_areas(ranges: Tensor) -> Tensor:

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -56,6 +58,19 @@ def test_dense_scenes_in_small_slices(thresholds, canvas, device, monkeypatch):
 def test_named_area_ranges(count, device):
     ranges = {f"size{i}": (512 * i, 1024 * (i + 1)) for i in range(count)}
     assert_equals_pycocotools(*random_images(count), device, area_ranges=ranges)
+
+
+@pytest.mark.parametrize("flushes_denormals", [False, True])
+def test_area_ranges_include_both_ends_also_at_zero_and_infinity(flushes_denormals, device):
+    preds, targets = random_images(1, images=20)
+    for image in targets[::2]:
+        image["area"] = image["area"].where(image["area"] != 500, math.inf)
+    ranges = {"none": (0, 0), "any": (0, math.inf), "endless": (math.inf, math.inf)}
+    torch.set_flush_denormal(flushes_denormals)
+    try:
+        assert_equals_pycocotools(preds, targets, device, area_ranges=ranges)
+    finally:
+        torch.set_flush_denormal(False)
 
 
 @pytest.mark.parametrize("box_format", ["xyxy", "xywh"])

@@ -121,6 +121,11 @@ def test_files_score_as_in_pycocotools(case, tmp_path, recwarn):
     assert sum("left out" in str(w.message) for w in recwarn) == ("unlisted" in case)
 
 
+def test_a_stated_area_of_zero_is_within_a_range_that_ends_there(tmp_path):
+    images = MeanAP.coco_to_tm(*written(tmp_path, *FILES["an area of 0"]))
+    assert fed(*images, box_format="xywh", area_ranges={"none": (0, 0)}).compute()["map_none"] == 1
+
+
 def test_a_flat_polygon_is_one_polygon(tmp_path):
     polygon = [0, 0, 9, 0, 9, 9]
     files = written(
