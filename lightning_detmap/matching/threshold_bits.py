@@ -26,9 +26,11 @@ class ThresholdBits:
         self._least_passing = _just_above(rising) if rules.strict else rising
         levels = torch.arange(self.thresholds + 1, device=device)
         self._passed = self._pack(order.argsort() < levels[:, None, None]).T.contiguous()
-        self._of_range = self._pack(torch.eye(self.ranges, device=device).bool()[..., None])
         self.words = self._passed.shape[0]
         self._range_bit = torch.arange(self.ranges, dtype=torch.uint8, device=device)[:, None]
+        cell = torch.arange(4 * self.words, device=device).view(-1, 4, 1)  # four to a word
+        self._cell_range = (cell // self.cells).clamp_(max=self.ranges - 1).byte()
+        self._cell_bits = self._passed[:, -1, None, None] & (0xFFFF << 16 * (cell % 4))
         self._cell_of, self._bit_of = levels[:-1] // 16, (levels[:-1, None] % 16).short()
 
     def _pack(self, flags: Tensor) -> Tensor:
@@ -44,8 +46,7 @@ class ThresholdBits:
 
     def of_ranges(self, ranges: Tensor) -> Tensor:
         """(words, n): the bits of the ranges that `area_ranges` gave."""
-        inside = self.are_inside(ranges, range(self.ranges))
-        return (self._of_range[:, :, None] * inside[:, None]).sum(0)
+        return ((ranges >> self._cell_range).bitwise_and_(1) * self._cell_bits).sum(1)
 
     def are_inside(self, ranges: Tensor, wanted: range) -> Tensor:
         """(wanted, n) 0 or 1, from the (n,) that `area_ranges` gave."""

@@ -35,6 +35,15 @@ def test_too_many_thresholds(name, count):
         MeanAP(**{name: np.linspace(0, 1, count)})
 
 
+def test_memory_grows_with_the_bits_and_not_with_ranges_times_bits():
+    ranges = {f"size{i}": (i, i + 99) for i in range(62)}
+    options = {"area_ranges": ranges, "iou_thresholds": np.linspace(0.5, 1, 128)}
+    truth, words = target([[0, 0, 9, 9]] * 5000), 63 * 128 // 64
+    with Tab() as tab:
+        assert fed([pred([[0, 0, 9, 9]], [1])], [truth], **options).compute()["mar_size0"] > 0
+    assert tab.largest <= 4 * words * 5000
+
+
 def test_too_many_subsets_lose_nothing():
     images, metric = random_images(0, images=1), MeanAP()
     metric.update(*images, subsets=range(1000))
