@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_detmap.inputs.fields import Field, Side
+from lightning_detmap.inputs.fields import Field, Side, concatenate
 from lightning_detmap.inputs.sample_ids import SampleId
 from lightning_detmap.ops.devices import working_device
 
@@ -66,7 +66,7 @@ def join_objects(
 ) -> Objects:
     def column(pieces: list[Any], row_shape: tuple[int, ...]) -> Tensor:
         with suppress(TypeError, ValueError, RuntimeError):  # some lack it, or are on other devices
-            return torch.cat(pieces).to(device)
+            return concatenate(pieces).to(device)
         row_shape = next(
             (one.shape[1:] for one in pieces if one is not None and len(one)), row_shape
         )
@@ -77,7 +77,7 @@ def join_objects(
             for part, one in zip(parts, pieces, strict=True)
             if any(part.counts)
         )
-        return torch.cat([zeros[:0], *filled])
+        return concatenate([zeros[:0], *filled])
 
     columns: dict[str, Any] = {}
     given = [part.columns for part in parts]

@@ -4,18 +4,20 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_detmap.ops.devices import working_device
 from lightning_detmap.rules.protocols import EvalProtocol
 
 Annotations = Sequence[Mapping[str, Any]]  # a dict per image
 Side = Literal["preds", "target"]
 SIDES: tuple[Side, Side] = ("preds", "target")
+_LARGE_INTEGERS, _dtype = frozenset([torch.int32, torch.int64]), attrgetter("dtype")
 
 
 @dataclass(frozen=True)
@@ -122,3 +124,11 @@ def widen(column: Tensor, field: Field) -> Tensor:
     if field is LABELS or not column.is_floating_point():
         return column.long()
     return column if column.element_size() >= 4 else column.float()
+
+
+def concatenate(parts: list[Tensor]) -> Tensor:
+    """As `torch.cat`, which would round large integers to join them with float32."""
+    column = torch.cat(parts)
+    if column.dtype is torch.float32 and not _LARGE_INTEGERS.isdisjoint(map(_dtype, parts)):
+        return torch.cat([part.to(working_device(part.device)).double() for part in parts])
+    return column

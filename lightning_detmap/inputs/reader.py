@@ -12,9 +12,11 @@ from torch import Tensor
 from lightning_detmap.inputs.batch import Batch, Objects
 from lightning_detmap.inputs.fields import (
     LABELS,
+    SCORES,
     Annotations,
     Field,
     Side,
+    concatenate,
     has_visible_fractions,
     widen,
 )
@@ -90,7 +92,8 @@ def _read_fast(images: Annotations, fields: Sequence[Field]) -> Objects | None:
             if (field.optional and field.key not in keys) or field.in_parts:
                 continue
             parts = [*map(field.get, images)]
-            column = _cat(parts)
+            # Only confidences can be integers so large that `cat` would round them.
+            column = concatenate(parts) if field is SCORES and len(parts) > 1 else _cat(parts)
             shape = column.shape
             if shape[0] != total or (len(parts) > 1 and not _have_counts(parts, counts, shape)):
                 return None

@@ -14,6 +14,7 @@ from lightning_detmap.inputs.fields import (
     Field,
     Side,
     as_tensor,
+    concatenate,
     has_visible_fractions,
     widen,
 )
@@ -111,4 +112,4 @@ def _join(parts: list[Tensor], field: Field) -> Tensor:
         return widen(torch.zeros((0, *field.fixed_row_shape), device="cpu"), field)
     if len(shapes := {tuple(part.shape[1:]) for part in filled}) > 1:
         raise ValueError(f"Expected all {field.key!r} to have one shape, but got {sorted(shapes)}")
-    return torch.cat([part.to(filled[0].device) for part in filled])
+    return concatenate([part.to(filled[0].device) for part in filled])

@@ -94,6 +94,18 @@ def test_only_the_order_of_scores_matters(change):
     assert report.scores == mean_ap(preds, targets).scores
 
 
+@pytest.mark.parametrize("batch_size", [1, 3, 20])
+@pytest.mark.parametrize("form", [torch.as_tensor, np.asarray])
+def test_large_integers_are_not_rounded_beside_floats(form, batch_size):
+    """Both readers join images, and batches are joined later."""
+    preds, targets = random_images(1, images=20)
+    preds[4] = pred([], [])
+    large = convert(preds, lambda x: form((x * 16).long() + 2**30 if len(x) else x), ["scores"])
+    large[7]["scores"] = form(torch.full_like(preds[7]["scores"], 2**30))
+    preds[7]["scores"] = torch.zeros_like(preds[7]["scores"])
+    assert_close(fed(large, targets, batch_size).report().ap, fed(preds, targets).report().ap, 0)
+
+
 def test_zero_and_negative_zero_tie():
     assert mean_ap([pred([BOX, [50, 50, 60, 60]], [-0.0, 0.0])], [target([BOX])]).map == 1
 
