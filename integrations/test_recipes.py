@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,12 @@ from PIL import Image
 from torch.utils.data import DataLoader
 from torchmetrics.detection import MeanAveragePrecision
 from torchvision.models.detection import fasterrcnn_mobilenet_v3_large_320_fpn
+from torchvision.ops import box_convert
 
 from examples.coco_folder import CocoFolder, read_annotations
-from lightning_detmap import MeanAP, MeanAPCallback, MeanAPMonitor, from_huggingface
+from lightning_detmap import MeanAP, MeanAPCallback, MeanAPMonitor, from_huggingface, from_yolo
 from tests import oracles
+from tests.test_docs import ROOT, blocks
 from tests.training import events
 
 DATA = Path(os.environ["DETMAP_DATA"])
@@ -316,3 +319,58 @@ def test_hugging_face_detr(tmp_path: Path) -> None:
         {key: one[key][one["iscrowd"] == 0] for key in one} for one in targets
     ]  # as the processor does
     assert_equals_pycocotools(callback, list(zip(preds, targets, strict=True)))
+
+
+def as_yolo_folder(name: str, folder: Path) -> str:
+    """BCCD as the images and label files that ultralytics reads."""
+    data = bccd(f"{name}.json")
+    for kind in ("images", "labels"):
+        (folder / name / kind).mkdir(parents=True)
+    for index, entry in enumerate(data.images):
+        image, target = data[index]
+        size = torch.tensor([image.shape[2], image.shape[1]] * 2)
+        boxes = box_convert(target["boxes"], "xyxy", "cxcywh") / size
+        shutil.copy(data.folder / entry["file_name"], folder / name / f"images/{index}.jpg")
+        rows = torch.cat([target["labels"][:, None] - 1, boxes], 1)
+        np.savetxt(folder / name / f"labels/{index}.txt", rows, "%g")
+    return str(folder / name / "images")
+
+
+def test_ultralytics(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("YOLO_OFFLINE", "true")
+    monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
+    from ultralytics.cfg import get_cfg
+    from ultralytics.data import build_yolo_dataset
+    from ultralytics.models.yolo.detect import DetectionValidator
+    from ultralytics.nn.tasks import DetectionModel
+    from ultralytics.utils.nms import non_max_suppression
+
+    torch.manual_seed(0)
+    model = DetectionModel("yolov8n.yaml", nc=3, verbose=False)
+    model.args = get_cfg(overrides={"imgsz": 160, "plots": False, "conf": 0.001, "cache": True})
+    facts = {"names": model.names, "channels": 3}
+    folder = as_yolo_folder("val", tmp_path)
+    data = build_yolo_dataset(model.args, folder, 8, facts, mode="val", rect=True)
+    loader = DataLoader(data, 8, collate_fn=data.collate_fn)
+    optimizer = torch.optim.Adam(model.parameters(), 2e-3)
+    for batch in [*loader] * 15:
+        optimizer.zero_grad()
+        model(batch | {"img": batch["img"] / 255})[0].sum().backward()
+        optimizer.step()
+    model.eval().requires_grad_(False)
+
+    [code] = (one for one in blocks(ROOT / "docs/recipes.md", "py") if "from_yolo" in one)
+    names = {"MeanAP": MeanAP, "from_yolo": from_yolo, "torch": torch, "model": model}
+    names |= {"loader": loader, "non_max_suppression": non_max_suppression}
+    exec(code, names)
+
+    theirs = DetectionValidator(loader, tmp_path, model.args)
+    theirs.data, theirs.device = facts, torch.device("cpu")
+    theirs.init_metrics(model)
+    for batch in map(theirs.preprocess, loader):
+        theirs.update_metrics(theirs.postprocess(model(batch["img"])), batch)
+    expected, report = theirs.get_stats(), names["metric"].report()
+    print(f"mAP {report.map:.12f}, by ultralytics {expected['metrics/mAP50-95(B)']:.12f}")
+    assert report.map == pytest.approx(expected["metrics/mAP50-95(B)"], abs=1e-9)
+    assert report["precision"] == pytest.approx(expected["metrics/precision(B)"], abs=1e-6)
+    assert report.map > 0.01
