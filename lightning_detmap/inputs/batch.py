@@ -65,12 +65,11 @@ def join_objects(
     parts: Sequence[Objects], fields: Sequence[Field], device: torch.device
 ) -> Objects:
     def column(pieces: list[Any], row_shape: tuple[int, ...]) -> Tensor:
-        with suppress(TypeError, ValueError, RuntimeError):  # some lack it, or are on other devices
+        with suppress(AttributeError, ValueError, RuntimeError):  # some lack it, or are elsewhere
             return concatenate(pieces).to(device)
         row_shape = next(
             (one.shape[1:] for one in pieces if one is not None and len(one)), row_shape
         )
-        # As bool, zeros give way to the type of whatever they are joined with.
         zeros = torch.zeros((1, *row_shape), dtype=torch.bool, device=device)
         filled = (
             zeros.expand(sum(part.counts), *row_shape) if one is None else one.to(device)

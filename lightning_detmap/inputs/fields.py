@@ -17,7 +17,7 @@ from lightning_detmap.rules.protocols import EvalProtocol
 Annotations = Sequence[Mapping[str, Any]]  # a dict per image
 Side = Literal["preds", "target"]
 SIDES: tuple[Side, Side] = ("preds", "target")
-_LARGE_INTEGERS, _dtype = frozenset([torch.int32, torch.int64]), attrgetter("dtype")
+_dtype = attrgetter("dtype")
 
 
 @dataclass(frozen=True)
@@ -127,8 +127,9 @@ def widen(column: Tensor, field: Field) -> Tensor:
 
 
 def concatenate(parts: list[Tensor]) -> Tensor:
-    """As `torch.cat`, which would round large integers to join them with float32."""
-    column = torch.cat(parts)
-    if column.dtype is torch.float32 and not _LARGE_INTEGERS.isdisjoint(map(_dtype, parts)):
-        return torch.cat([part.to(working_device(part.device)).double() for part in parts])
-    return column
+    """As `torch.cat`, but no integer is rounded, and empty parts have no say in the type."""
+    if len({*map(_dtype, parts)}) > 1:
+        parts = [part for part in parts if part.numel()] or parts[:1]
+        if len({part.is_floating_point() for part in parts}) > 1:
+            parts = [part.to(working_device(part.device)).double() for part in parts]
+    return torch.cat(parts)

@@ -12,7 +12,6 @@ from torch import Tensor
 from lightning_detmap.inputs.batch import Batch, Objects
 from lightning_detmap.inputs.fields import (
     LABELS,
-    SCORES,
     Annotations,
     Field,
     Side,
@@ -92,8 +91,7 @@ def _read_fast(images: Annotations, fields: Sequence[Field]) -> Objects | None:
             if (field.optional and field.key not in keys) or field.in_parts:
                 continue
             parts = [*map(field.get, images)]
-            # Only confidences can be integers so large that `cat` would round them.
-            column = concatenate(parts) if field is SCORES and len(parts) > 1 else _cat(parts)
+            column = concatenate(parts) if len(parts) > 1 else _cat(parts)
             shape = column.shape
             if shape[0] != total or (len(parts) > 1 and not _have_counts(parts, counts, shape)):
                 return None
@@ -106,7 +104,7 @@ def _read_fast(images: Annotations, fields: Sequence[Field]) -> Objects | None:
                 if len(column) != total or not field.fits(column.shape[1:]):
                     return None
             columns[field.key] = column
-    except (LookupError, TypeError, ValueError, RuntimeError):
+    except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):
         return None
     return Objects(counts, labels, columns)
 

@@ -104,8 +104,9 @@ class PreparedBatch:
 
         scores = self.detections.column(SCORES.key)
         assert scores is not None
-        scores = scores.double() if scores.dtype == torch.int64 else scores
-        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        # Without any, take the type that gives way when records are joined.
+        is_wide = scores.numel() and scores.dtype in (torch.int64, torch.float64)
+        scores = scores.double() if is_wide else scores.float()
         finite = is_finite(scores)
         for shapes in self.detections.shapes.values():
             shapes.valid = shapes.valid & finite

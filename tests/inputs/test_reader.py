@@ -106,6 +106,29 @@ def test_large_integers_are_not_rounded_beside_floats(form, batch_size):
     assert_close(fed(large, targets, batch_size).report().ap, fed(preds, targets).report().ap, 0)
 
 
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_large_integer_boxes_are_not_rounded_beside_floats(batch_size):
+    near, nothing = target([[0, 0, 9, 9]]), pred([], [])
+    far = {"boxes": torch.tensor([[1, 0, 10, 9]]) + 2**26, "labels": torch.tensor([0])}
+    preds, targets = (
+        [far | {"scores": torch.ones(1)}, nothing],
+        [far | {"boxes": far["boxes"].double()}, near],
+    )
+    assert fed(preds, targets, batch_size).report().map == pytest.approx(51 / 101)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float64])
+@pytest.mark.parametrize("batch_size", [1, 2])
+@pytest.mark.parametrize("method", ["update", "forward"])
+def test_an_empty_tensor_does_not_change_the_type_of_the_confidences(dtype, batch_size, method):
+    """In float64, float32(0.7) would be below 0.7."""
+    preds = [pred([BOX], [0.7]), pred([], []) | {"scores": torch.zeros(0, dtype=dtype)}]
+    targets, metric = [target([BOX]), target([])], MeanAP()
+    for i in range(0, 2, batch_size):
+        getattr(metric, method)(preds[i : i + batch_size], targets[i : i + batch_size])
+    assert metric.report().at(0.7).recall == 1
+
+
 def test_zero_and_negative_zero_tie():
     assert mean_ap([pred([BOX, [50, 50, 60, 60]], [-0.0, 0.0])], [target([BOX])]).map == 1
 
