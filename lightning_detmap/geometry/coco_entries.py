@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 CocoEntry = Mapping[str, Any]  # an annotation, a result or an image
-FLAGS = ("iscrowd", "ignore")  # of an annotation
+FLAGS = ("iscrowd", "ignore", "difficult")  # of an annotation
 _NUMBERS = {bool, int, float}
 _COUNT = "[P-o]{0,6}[0-O]"  # compressed: its digits, lowest first. The last has letters of its own.
 

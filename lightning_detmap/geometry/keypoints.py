@@ -188,7 +188,7 @@ class KeypointGeometry(Geometry[Poses]):
         columns = {"keypoints": points.flatten(1).tolist()}
         if "boxes" in objects.columns:
             columns |= self._boxes.to_coco(image, objects, side)
-        elif side == "target":
+        else:  # pycocotools wants a box in every result, if the first has one
             low, high = poses.extent.unbind(1)
             columns["bbox"] = torch.cat([low, high - low], 1).tolist()
         if side == "target":

@@ -175,7 +175,8 @@ class MaskGeometry(Geometry[Masks]):
 
 def _masks_of(image: Mapping[str, Any], objects: Objects) -> Tensor:
     masks = as_tensor(image["masks"])
-    return masks.reshape(-1, *masks.shape[-2:]) if len(objects.labels) else masks.new_zeros(0, 1, 1)
+    count = len(objects.labels)
+    return masks.reshape(count, *masks.shape[-2:]) if count else masks.new_zeros(0, 1, 1)
 
 
 def _cut(masks: Tensor) -> Tensor:

@@ -132,8 +132,13 @@ def _plain_values(entry: CocoEntry, label: int, side: Side) -> dict[str, Any]:
     if side == "preds":
         return {"labels": label, "scores": number(entry, "score")}
     area = _stated(None if entry.get("area") is None else number(entry, "area"))
-    flags = {key: int(entry.get(key) is not None and number(entry, key) != 0) for key in FLAGS}
-    return {"labels": label, **flags, "area": area}
+    return {"labels": label, **{key: _flag(entry, key) for key in FLAGS}, "area": area}
+
+
+def _flag(entry: CocoEntry, key: str) -> bool:
+    if key == "difficult":  # it is no COCO field, and converters from VOC may leave it as text
+        return entry.get(key) in (1, "1")
+    return entry.get(key) is not None and number(entry, key) != 0
 
 
 def _row_shapes(side: Side, geometries: Sequence[Geometry], has_result_areas: bool) -> dict:

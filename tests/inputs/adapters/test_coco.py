@@ -201,3 +201,27 @@ def test_only_detections_that_are_not_finite_are_left_out(tmp_path):
     found = {"boxes": [[0, 0, 9, 9]] * 3, "labels": [1] * 3, "scores": [1e300, math.nan, math.inf]}
     MeanAP().tm_to_coco(tmp_path / "a", [found])
     assert [one["score"] for one in json.loads((tmp_path / "a_preds.json").read_text())] == [1e300]
+
+
+def there_and_back(folder, preds, targets, iou_type="bbox", **options):
+    MeanAP(iou_type=iou_type, **options).tm_to_coco(folder / "a", preds, targets)
+    back = MeanAP.coco_to_tm(folder / "a_preds.json", folder / "a_target.json", iou_type)
+    return mean_ap(*back, iou_type=iou_type, box_format="xywh", **options)
+
+
+def test_difficult_targets_stay_difficult(tmp_path):
+    images, options = random_images(2), {"protocol": "voc12"}
+    assert there_and_back(tmp_path, *images, **options).map == mean_ap(*images, **options).map
+
+
+def test_masks_without_pixels_are_written(tmp_path):
+    image = {"masks": np.zeros((1, 0, 5), bool), "labels": [1], "scores": [1]}
+    assert there_and_back(tmp_path, [image], [image], "segm").map == 0
+
+
+def test_pycocotools_reads_poses_of_which_only_some_have_boxes(tmp_path):
+    pose = {"keypoints": np.arange(51.0).reshape(1, 17, 3), "labels": [1], "scores": [1]}
+    preds = [pose | {"boxes": [[0, 0, 50, 50]]}, pose]
+    assert there_and_back(tmp_path, preds, [pose, pose], "keypoints").map == 1
+    results = COCO(tmp_path / "a_target.json").loadRes(str(tmp_path / "a_preds.json"))
+    assert [one["area"] for one in results.anns.values()] == [50 * 50, 48 * 48]
