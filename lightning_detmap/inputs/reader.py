@@ -85,7 +85,10 @@ def _read_fast(images: Annotations, fields: Sequence[Field]) -> Objects | None:
         parts = [*map(LABELS.get, images)]
         labels, keys = _cat(parts), _NO_KEYS.union(*images)
         if labels.dtype not in _INTEGERS:
-            labels = _widened(labels, parts, LABELS)
+            # One empty float tensor turns all labels into floats, which can round them.
+            if any(part.dtype != labels.dtype for part in parts) or has_visible_fractions(labels):
+                return None
+            labels = widen(labels.detach(), LABELS)
         [total], counts, columns = labels.shape, [*map(_numel, parts)], {}
         for field in fields:
             if (field.optional and field.key not in keys) or field.in_parts:
@@ -98,7 +101,7 @@ def _read_fast(images: Annotations, fields: Sequence[Field]) -> Objects | None:
             if field.convert and {*map(type, parts)} != _PLAIN:
                 return None
             if column.dtype not in _WIDE_FLOATS or column.requires_grad:
-                column = _widened(column, parts, field)
+                column = widen(column.detach(), field)
             if shape != (total, *field.row_shape):
                 column = field.convert(None, column) if field.convert else column
                 if len(column) != total or not field.fits(column.shape[1:]):
@@ -113,12 +116,3 @@ def _have_counts(parts: list[Tensor], counts: list[int], joined: torch.Size) -> 
     """Asking for each one's `numel` takes a fifth of the time of its `len`."""
     row = joined.numel() // max(joined[0], 1)
     return [*map(_numel, parts)] == (counts if row == 1 else [row * count for count in counts])
-
-
-def _widened(column: Tensor, parts: list[Tensor], field: Field) -> Tensor:
-    # Joining unlike types can round: one empty float tensor turns all labels into floats.
-    if any(part.dtype != column.dtype for part in parts) or (
-        field is LABELS and has_visible_fractions(column)
-    ):
-        raise ValueError("not tidy")
-    return widen(column.detach(), field)
