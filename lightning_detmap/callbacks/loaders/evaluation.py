@@ -58,11 +58,12 @@ class LoaderEvaluation:
         self._evaluator = new_evaluator(None)
         self._layout: InputLayout | None = None
         self._sources: list[ImageSource] = []
-        self._predictions: list[Any] | None = [] if keeps_predictions else None
+        self._own_predictions: list[Any] | None = [] if keeps_predictions else None
         self.counts = LoaderCounts()  # of this rank until `finish`, and then of all
         self.identities: Identities | None = None
         self.reports: dict[str, Report] = {}
-        self.records: MatchRecords | None = None  # behind the reports, if predictions are kept
+        self.predictions: dict[SampleId, Any] | None = None  # of all ranks, if they are kept
+        self._unrepeated: Mapping[Any, int] = {}
         self.has_given_confidence = False
         self._ids_are_known_at_once = False  # and not only once all ranks are heard
 
@@ -87,8 +88,8 @@ class LoaderEvaluation:
         ids = self._identify(targets, batch, batch_idx) if step.sample_ids is None else read.ids
         self.counts.given_ids += 0 if step.sample_ids is None else len(preds)
         self.coordinates.offer(read, targets)
-        if self._predictions is not None:
-            self._predictions += encoded_predictions(preds, targets, settings)
+        if self._own_predictions is not None:
+            self._own_predictions += encoded_predictions(preds, targets, settings)
         if self.gallery:
             with optional_work("keep images to draw"):
                 self.gallery.offer(StepOutput(preds, targets, ids, step.images), batch, settings)
@@ -122,8 +123,10 @@ class LoaderEvaluation:
         if self.keys.settings.protocol.operating_point == "fixed":  # no data chooses that one
             confidences = {}
         self.reports = everything.reports(class_names, confidences)
-        if self._predictions is not None:
-            self.records = next(iter(everything.matches().values())).records
+        if self._own_predictions is not None:
+            records = next(iter(everything.matches().values())).records
+            ids = [self._unrepeated.get(one, one) for one in records.sample_ids()]
+            self.predictions = dict(zip(ids, records.text(PREDICTIONS), strict=True))
         self.has_given_confidence = bool(confidences)
         self._evaluator, self._tracker, self._sources = everything.emptied(), None, []
 
@@ -201,14 +204,14 @@ class LoaderEvaluation:
 
     def _all_records(self, by_rank: Sequence[RankResult], rank: int) -> MatchRecords:
         records = self._evaluator.records()
-        if self._predictions:
-            records = replace(records, texts=records.texts | {PREDICTIONS: self._predictions})
+        if self._own_predictions:
+            records = replace(records, texts=records.texts | {PREDICTIONS: self._own_predictions})
         loaded = [result.loaded for result in by_rank if result.loaded]
         self._ids_are_known_at_once = len(by_rank) == 1 or not self.counts.unknown
         if len(loaded) == len(by_rank):
             self.identities = identify(loaded, [result.sources for result in by_rank])
             if not self.counts.unknown and not self.counts.given_ids:
-                ids = self.identities.ids[rank]
+                ids, self._unrepeated = self.identities.ids[rank], self.identities.unrepeated
                 records = records.with_ids(ids)
                 self._ids_are_known_at_once = ids == [one.sample for one in self._sources]
         if len(by_rank) > 1:

@@ -12,6 +12,7 @@ class Identities(NamedTuple):
     ids: list[list[int]]  # by rank and image
     left_out: int  # samples that no rank fetched
     is_certain: bool  # False if an image may count twice
+    unrepeated: dict[int, int]  # if the sampler repeats on purpose: what each id would otherwise be
 
 
 class _ImageKey(NamedTuple):
@@ -47,11 +48,18 @@ def identify(loaded: Sequence[LoadedSamples], images: Sequence[list[ImageSource]
         left_out += max(0, (size or 0) - distinct)
         is_ambiguous = any(source.other_candidates for source in seen)
         is_certain &= distinct == fetched.total() or not is_ambiguous
-    ordered = sorted(set(chain(*keys)))
-    # The dataset index is the id, wherever it is enough.
-    by_index = all(key == _ImageKey(key.position) for key in ordered)
-    id_of = {key: key.position if by_index else number for number, key in enumerate(ordered)}
-    return Identities([[id_of[key] for key in own] for own in keys], left_out, is_certain)
+    id_of, unrepeated = _ids_of(set(chain(*keys))), {}
+    if any(key.repeat for key in id_of):
+        of_firsts = _ids_of({key._replace(repeat=0) for key in id_of})
+        unrepeated = {number: of_firsts[key._replace(repeat=0)] for key, number in id_of.items()}
+    ids = [[id_of[key] for key in own] for own in keys]
+    return Identities(ids, left_out, is_certain, unrepeated)
+
+
+def _ids_of(keys: set[_ImageKey]) -> dict[_ImageKey, int]:
+    """The dataset index, wherever it is enough."""
+    by_index = all(key == _ImageKey(key.position) for key in keys)
+    return {key: key.position if by_index else number for number, key in enumerate(sorted(keys))}
 
 
 def _datasets(loaded: Sequence[LoadedSamples]) -> tuple[list[list[int]], bool]:

@@ -88,10 +88,10 @@ class EpochLogger:
             return
         self.prediction_files = [
             write_predictions(
-                run_folder(trainer, trainer.logger), loader.keys.group, loader.records
+                run_folder(trainer, trainer.logger), loader.keys.group, loader.predictions
             )
             for loader in epoch.loaders
-            if loader.records
+            if loader.predictions is not None
         ]
         for loader in epoch.loaders:
             if loader.gallery:

@@ -2,15 +2,16 @@
 
 import itertools
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import fsspec
 
-from lightning_detmap.inputs.adapters.coco_writer import coco_entries, stated_image_id
+from lightning_detmap.inputs.adapters.coco_writer import coco_entries, image_ids, stated_image_id
 from lightning_detmap.inputs.fields import Annotations
+from lightning_detmap.inputs.sample_ids import SampleId
 from lightning_detmap.ops.text import as_file_name
 from lightning_detmap.rules.settings import Settings
-from lightning_detmap.state.records import MatchRecords
 
 # They travel among the match records' texts, and so are gathered and counted once as those are.
 PREDICTIONS = "predictions"
@@ -24,16 +25,16 @@ def encoded_predictions(preds: Annotations, targets: Annotations, settings: Sett
     ]
 
 
-def write_predictions(folder: str, group: str, records: MatchRecords) -> str:
+def write_predictions(folder: str, group: str, predictions: Mapping[SampleId, Any]) -> str:
     """Beside any earlier file. Returns the path."""
     stem = f"{folder}/{as_file_name(group)}_predictions"
     files, _ = fsspec.url_to_fs(stem)
     paths = (f"{stem}{f'-v{n}' if n else ''}.json" for n in itertools.count())
     path = next(path for path in paths if not files.exists(path))
-    images = zip(records.sample_ids(), records.text(PREDICTIONS), strict=True)
+    ids = image_ids([stated for stated, _ in predictions.values()], [*predictions], "sample ids")
     results = [
-        {"image_id": sample_id if image_id is None else image_id, **entry}
-        for sample_id, (image_id, entries) in images
+        {"image_id": image_id, **entry}
+        for image_id, (_, entries) in zip(ids, predictions.values(), strict=True)
         for entry in json.loads(entries)
     ]
     files.makedirs(folder, exist_ok=True)

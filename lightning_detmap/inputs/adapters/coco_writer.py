@@ -37,7 +37,8 @@ def write_coco(
     }
     if len({len(images) for images in sides.values()}) > 1:
         raise ValueError("Expected `preds` and `target` to have one dict per image each")
-    ids = _image_ids([*zip(*sides.values(), strict=True)])
+    stated = [stated_image_id(*dicts) for dicts in zip(*sides.values(), strict=True)]
+    ids = image_ids(stated, range(len(stated)), "positions")
     entries: dict[Side, list[Entry]] = {}
     for side, images in sides.items():
         objects = read_side(images, side, settings)  # its errors name the image
@@ -85,6 +86,18 @@ def stated_image_id(*dicts: Mapping[str, Any]) -> SampleId | None:
     return read_ids(stated[-1:], 1)[0] if stated else None
 
 
+def image_ids(
+    stated: Sequence[SampleId | None], fallback: Sequence[SampleId], fallback_name: str
+) -> Sequence[SampleId | None]:
+    """The stated ones if they tell all images apart. A mix of both kinds might not."""
+    if None not in stated and len(set(stated)) == len(stated):
+        return stated
+    if any(one is not None for one in stated):
+        message = f"Some images lack or share an `image_id`, so their {fallback_name} are written."
+        warnings.warn(message, stacklevel=4)
+    return fallback
+
+
 def _prepared(objects: Objects, side: Side, settings: Settings) -> PreparedObjects:
     on_cpu = join_objects([objects], settings.fields[side], torch.device("cpu"))
     counts = torch.tensor(on_cpu.counts, dtype=torch.int64, device="cpu")
@@ -99,16 +112,6 @@ def _check_targets(targets: PreparedObjects, settings: Settings) -> None:
     area = targets.column(AREA.key)
     if area is not None and (images := targets.image[area.isposinf()].tolist()):
         raise ValueError(f"Expected target[{images[0]}]['area'] to be finite, as JSON has no inf")
-
-
-def _image_ids(images: Sequence[tuple]) -> Sequence[SampleId | None]:
-    ids = [stated_image_id(*dicts) for dicts in images]
-    if None not in ids and len(set(ids)) == len(ids):
-        return ids
-    if any(one is not None for one in ids):
-        message = "Some images lack or share an `image_id`, so the files number them from 0."
-        warnings.warn(message, stacklevel=4)
-    return range(len(ids))
 
 
 def _dataset(

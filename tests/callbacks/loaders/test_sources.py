@@ -16,7 +16,7 @@ from torchvision.ops import box_convert
 
 from lightning_detmap import MeanAP, MeanAPCallback, MeanAPMonitor, mean_ap, read_record
 from tests.processes import on_ranks
-from tests.scenes import convert, random_images, with_masks
+from tests.scenes import convert, pred, random_images, target, with_masks
 from tests.training import Replay, columns, loader, make_trainer, ours, said, train_loader
 
 IMAGES = random_images(0, images=21)
@@ -226,6 +226,29 @@ def test_saved_predictions_hold_each_image_once(tmp_path):
         mean_ap(*MeanAP.coco_to_tm(path, tmp_path / "rank0_target.json"), box_format="xywh").scores
         == EXPECTED
     )
+
+
+@pytest.mark.parametrize(
+    ("image_ids", "sampler", "expected"),
+    [
+        ([100, 101, 102], [0, 2, 2], [100, 102]),
+        ([None] * 3, [0, 0, 2], [0, 2]),
+        ([2, None, None], [0, 2], [0, 2]),
+        ([7, 7, 7], [0, 2], [0, 2]),
+    ],
+)
+def test_saved_predictions_neither_repeat_nor_merge_images(
+    image_ids, sampler, expected, tmp_path, recwarn
+):
+    preds = [pred([[i, 0, 9, 9]], [0.5]) for i in range(3)]
+    targets = [target([[0, 0, 9, 9]]) | {"image_id": one} for one in image_ids]
+    callback, data = ours(save_predictions=True), loader(preds, targets, sampler=sampler)
+    make_trainer(tmp_path, callback).test(Replay(), data, verbose=False)
+    with open(callback.prediction_files[0]) as file:
+        saved = [(one["image_id"], one["bbox"][0]) for one in json.load(file)]
+    assert saved == [*zip(expected, [0, 2], strict=True)]
+    has_warned = any("lack or share an `image_id`" in str(one.message) for one in recwarn)
+    assert has_warned == (image_ids[0] in (2, 7))
 
 
 def test_each_run_has_its_own_predictions(tmp_path, offline_wandb):
