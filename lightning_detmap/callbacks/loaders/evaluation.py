@@ -15,7 +15,11 @@ from lightning_detmap.callbacks.loaders.tracking import ImageSource, LoadedSampl
 from lightning_detmap.callbacks.logging.gallery import Gallery, KeptImage
 from lightning_detmap.callbacks.logging.keys import LoaderKeys
 from lightning_detmap.callbacks.logging.position_hints import CoordinateSample
-from lightning_detmap.callbacks.logging.predictions import PREDICTIONS, encoded_predictions
+from lightning_detmap.callbacks.logging.predictions import (
+    PREDICTIONS,
+    encoded_predictions,
+    predictions_by_id,
+)
 from lightning_detmap.evaluator import Evaluator
 from lightning_detmap.inputs.containers import per_image
 from lightning_detmap.inputs.sample_ids import SampleId
@@ -125,8 +129,7 @@ class LoaderEvaluation:
         self.reports = everything.reports(class_names, confidences)
         if self._own_predictions is not None:
             records = next(iter(everything.matches().values())).records
-            ids = [self._unrepeated.get(one, one) for one in records.sample_ids()]
-            self.predictions = dict(zip(ids, records.text(PREDICTIONS), strict=True))
+            self.predictions = predictions_by_id(records, self._unrepeated)
         self.has_given_confidence = bool(confidences)
         self._evaluator, self._tracker, self._sources = everything.emptied(), None, []
 

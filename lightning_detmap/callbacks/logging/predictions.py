@@ -12,6 +12,7 @@ from lightning_detmap.inputs.fields import Annotations
 from lightning_detmap.inputs.sample_ids import SampleId
 from lightning_detmap.ops.text import as_file_name
 from lightning_detmap.rules.settings import Settings
+from lightning_detmap.state.records import MatchRecords
 
 # They travel among the match records' texts, and so are gathered and counted once as those are.
 PREDICTIONS = "predictions"
@@ -23,6 +24,15 @@ def encoded_predictions(preds: Annotations, targets: Annotations, settings: Sett
         [stated_image_id(pred, target), json.dumps(coco_entries(pred, "preds", settings))]
         for pred, target in zip(preds, targets, strict=True)
     ]
+
+
+def predictions_by_id(records: MatchRecords, unrepeated: Mapping[Any, int]) -> dict[SampleId, Any]:
+    """Each image once, also if the sampler repeats it on purpose."""
+    ids = records.sample_ids()
+    if len(set(ids)) < len(ids):  # the position of an image without an id is another's id
+        ids = [*range(len(ids))]
+    pairs = zip(ids, records.text(PREDICTIONS), strict=True)
+    return {unrepeated.get(sample_id, sample_id): encoded for sample_id, encoded in pairs}
 
 
 def write_predictions(folder: str, group: str, predictions: Mapping[SampleId, Any]) -> str:

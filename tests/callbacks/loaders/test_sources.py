@@ -251,6 +251,22 @@ def test_saved_predictions_neither_repeat_nor_merge_images(
     assert has_warned == (image_ids[0] in (2, 7))
 
 
+def test_saved_predictions_lose_no_image_if_only_some_have_sample_ids(tmp_path):
+    class FirstHasAnId(pl.LightningModule):
+        def test_step(self, batch, batch_idx):
+            return {
+                "preds": batch[0],
+                "targets": batch[1],
+                "sample_ids": None if batch_idx else [1],
+            }
+
+    samples = [(pred([[i, 0, 9, 9]], [0.5]), target([[0, 0, 9, 9]])) for i in range(2)]
+    callback, data = ours(save_predictions=True), DataLoader(samples, collate_fn=columns)
+    make_trainer(tmp_path, callback).test(FirstHasAnId(), data, verbose=False)
+    with open(callback.prediction_files[0]) as file:
+        assert [one["image_id"] for one in json.load(file)] == [0, 1]
+
+
 def test_each_run_has_its_own_predictions(tmp_path, offline_wandb):
     logger = pl.loggers.WandbLogger(save_dir=tmp_path, project="boxes", id="one", offline=True)
     callback = ours(save_predictions=True)
