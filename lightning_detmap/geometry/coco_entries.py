@@ -53,8 +53,9 @@ def rle_of(entry: CocoEntry, image: CocoEntry) -> Any:
         size = [int(side) for side in numbers(shape["size"], "size", 2)]
         if size != [image.get("height", size[0]), image.get("width", size[1])]:
             raise ValueError(f"the mask's size {size} is not its image's height and width")
-        is_compressed = isinstance(shape["counts"], str)
-        counts = numbers(_expanded(shape["counts"]) if is_compressed else shape["counts"], "counts")
+        given = shape["counts"]
+        is_compressed = isinstance(given, str)
+        counts = _expanded(given) if is_compressed else numbers(given, "counts")
         # pycocotools would leave the other pixels as they happen to be in memory.
         if sum(counts) != math.prod(size) or min(counts, default=0) < 0:
             raise ValueError("the mask's 'counts' don't add up to its size")

@@ -159,10 +159,8 @@ class PreparedBatch:
             is_kept &= (ours.area(kind, RESULT_AREA) > ZERO_AREA) | ~shapes.valid
             if self.image_turn is not None:
                 is_kept &= self.image_turn < self.settings.protocol.caps[-1]
-            self.eligible[kind], self.never_false[kind] = (
-                shapes.valid & is_kept,
-                is_lenient | ~is_kept,
-            )
+            self.eligible[kind] = shapes.valid & is_kept
+            self.never_false[kind] = is_lenient | ~is_kept
 
     def _target_area(self, iou_type: str) -> Tensor:
         exact = [kind for kind, one in self.settings.geometries.items() if one.has_exact_area]

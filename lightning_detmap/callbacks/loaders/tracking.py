@@ -151,9 +151,8 @@ class LoaderTracker:
     def _in_common_order(self, items: list[Any]) -> list[Any]:
         """Each rank takes its part of what its own sampler gave, so all need one order."""
         own = [_index(item) for item in items]
-        if (
-            self._all_gather and self._sampled is None
-        ):  # once, as a hook may iterate again on one rank
+        # Only once, as a hook may iterate again on one rank.
+        if self._all_gather and self._sampled is None:
             self._rank_zeros_order = self._all_gather(own)[0]
         order = self._rank_zeros_order if Counter(self._rank_zeros_order) == Counter(own) else own
         item_of = dict(zip(own, items, strict=True))

@@ -21,6 +21,7 @@ from lightning_detmap.inputs.sample_ids import SampleId, read_ids
 from lightning_detmap.inputs.slow_reader import FieldReader
 from lightning_detmap.matching.prepared import PreparedObjects
 from lightning_detmap.ops.codes import extremes
+from lightning_detmap.ops.devices import integers
 from lightning_detmap.rules.settings import Settings
 
 Entry = dict[str, Any]
@@ -100,7 +101,7 @@ def image_ids(
 
 def _prepared(objects: Objects, side: Side, settings: Settings) -> PreparedObjects:
     on_cpu = join_objects([objects], settings.fields[side], torch.device("cpu"))
-    counts = torch.tensor(on_cpu.counts, dtype=torch.int64, device="cpu")
+    counts = integers(on_cpu.counts, on_cpu.labels.device)
     return PreparedObjects.of(on_cpu, side, settings, counts, *extremes(on_cpu.labels))
 
 
